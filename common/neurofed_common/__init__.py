@@ -1,0 +1,1 @@
+"""What the coordinator, the nodes and the command line share. Nothing here imports torch."""

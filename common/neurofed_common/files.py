@@ -1,0 +1,66 @@
+"""Files that survive a crash, and state folders that one process owns."""
+
+import fcntl
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from neurofed_common.errors import NeuroFedError, require_format
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def replacing(path: Path, *, sync: bool = True) -> Iterator[Path]:
+    """Yield a draft to write, which then takes the place of `path` whole or not at all.
+
+    Without `sync` the file survives a killed process, but perhaps not a power cut.
+    """
+    draft = path.with_name(f".{path.name}.draft")
+    try:
+        yield draft
+        if sync:
+            _sync(draft)
+        draft.replace(path)
+        if sync:
+            _sync(path.parent)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_private(path: Path, content: bytes) -> None:
+    """Durably write a file that only this user can read."""
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with replacing(path) as draft:
+        draft.touch(mode=0o600)
+        draft.write_bytes(content)
+
+
+@contextmanager
+def state_folder(path: Path, party: str, version: int) -> Iterator[None]:
+    """Create or open the state folder of a coordinator or node, and keep other processes out of it."""
+    path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    marker = path / "format"
+    with (path / "lock").open("a") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise NeuroFedError(f"Another process is using {path}. Stop it, or give another --state.") from None
+        if not marker.exists():
+            # Old files in a state folder get deleted, so it must not hold anything of the user's.
+            if any(entry.name not in ("lock", "lost+found") and entry.name[0] != "." for entry in path.iterdir()):
+                (path / "lock").unlink()
+                raise NeuroFedError(f"{path} holds other files. Give --state a new or empty folder.")
+            write_private(marker, f"neurofed {party} {version}\n".encode())
+        owner, _, found = marker.read_text().strip().rpartition(" ")
+        if owner != f"neurofed {party}":
+            raise NeuroFedError(f"{path} is not a {party}'s state folder. Give each party its own --state.")
+        require_format(path, int(found), version)
+        yield

@@ -1,0 +1,48 @@
+"""An invitation: one string that lets its holder have one key of their own certified."""
+
+import base64
+import os
+import re
+import zlib
+from pathlib import Path
+
+from neurofed_common.errors import NeuroFedError
+from neurofed_common.identity import Credential, Role
+from neurofed_common.text import read_text
+
+PREFIXES = {Role.SITE: "neurofed-site-", Role.RESEARCHER: "neurofed-researcher-"}
+_MAX_BYTES = 16 * 1024
+
+
+def write_invitation(invitee: Credential, role: Role) -> str:
+    """The prefix lets the holder see a mix-up before using it. The coordinator's record sets the role."""
+    packed = zlib.compress(invitee.model_dump_json().encode(), 9)
+    return PREFIXES[role] + base64.urlsafe_b64encode(packed).decode().rstrip("=")
+
+
+def read_invitation(source: str | Path, role: Role) -> Credential:
+    """The invitee's credential, from the invitation itself or from a file that holds it."""
+    text = str(source)
+    # Unlike Path.exists, this is false, not an error, for text that is too long to be a file's name.
+    if os.path.exists(text):  # noqa: PTH110
+        text = read_text(Path(text), _MAX_BYTES)
+    elif len(text) < 200 and not text.startswith(tuple(PREFIXES.values())):
+        raise NeuroFedError(f"There is no file {text}. Give the invitation, or the path of a file that holds it.")
+    # Mail programs wrap and quote long lines.
+    text = re.sub(r"""[\s>"']""", "", text)
+    if not text.startswith(PREFIXES[role]):
+        if text.startswith(PREFIXES[Role.SITE]):
+            raise NeuroFedError("This invitation is for a site. Give it to `neurofed node --invite`.")
+        if text.startswith(PREFIXES[Role.RESEARCHER]):
+            raise NeuroFedError("This invitation is for a researcher. Give it to `neurofed login`.")
+        raise NeuroFedError(
+            f"This is no invitation. Use the line from `neurofed invite`, which starts {PREFIXES[role]}"
+        )
+    try:
+        inflater = zlib.decompressobj()
+        content = inflater.decompress(base64.urlsafe_b64decode(text.removeprefix(PREFIXES[role]) + "=="), _MAX_BYTES)
+        if inflater.eof:  # so zlib has checked its checksum
+            return Credential.model_validate_json(content)
+    except (ValueError, zlib.error):
+        pass
+    raise NeuroFedError("The invitation is cut short or damaged. Copy all of it again.")

@@ -1,0 +1,81 @@
+"""The connection to the coordinator: mutual TLS, always, and the settings that both ends must agree on."""
+
+from datetime import UTC, datetime
+from typing import Any
+
+import grpc
+
+from neurofed_common.address import Address
+from neurofed_common.errors import NeuroFedError
+from neurofed_common.identity import SERVER_NAME, Credential
+
+PROTOCOL_KEY, PROTOCOL_VERSION = "neurofed-protocol", "1"
+METADATA = ((PROTOCOL_KEY, PROTOCOL_VERSION),)
+CALL_SECONDS = 20  # for calls that move no payload
+
+_KEEPALIVE_MS = 20_000  # under the shortest idle limit of common NATs and load balancers
+_SHARED_OPTIONS: list[tuple[str, Any]] = [
+    ("grpc.keepalive_time_ms", _KEEPALIVE_MS),
+    ("grpc.keepalive_timeout_ms", 60_000),  # a ping can queue behind chunks on a slow link
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.http2.max_pings_without_data", 0),
+]
+SERVER_OPTIONS = [
+    *_SHARED_OPTIONS,
+    # Otherwise the server drops clients for "too many pings".
+    ("grpc.http2.min_ping_interval_without_data_ms", _KEEPALIVE_MS // 2),
+    # Otherwise a second coordinator binds the same port in silence.
+    ("grpc.so_reuseport", 0),
+]
+
+
+class UnreachableError(NeuroFedError):
+    """The coordinator did not answer. Trying again may help."""
+
+
+def _channel_arguments(credential: Credential) -> tuple[str, grpc.ChannelCredentials, list[tuple[str, Any]]]:
+    if (end := credential.parsed.not_valid_after_utc) < datetime.now(UTC):
+        # The handshake would only say "Socket closed".
+        raise NeuroFedError(
+            f'The invitation or certificate of "{credential.identity.name}" expired on {end:%Y-%m-%d}. '
+            "Check this machine's clock, or ask the federation's owner for a new invitation."
+        )
+    tls = grpc.ssl_channel_credentials(
+        credential.authority.encode(), credential.key.encode(), credential.certificate.encode()
+    )
+    options = [
+        *_SHARED_OPTIONS,
+        ("grpc.ssl_target_name_override", SERVER_NAME),
+        # Proxy variables would capture loopback traffic too.
+        ("grpc.enable_http_proxy", int(not Address.parse(credential.address).is_loopback)),
+        # gRPC's own backoff, which has jitter, would grow to two minutes.
+        ("grpc.initial_reconnect_backoff_ms", 200),
+        ("grpc.max_reconnect_backoff_ms", 10_000),
+        # A new channel must not inherit the backoff of an old one.
+        ("grpc.use_local_subchannel_pool", 1),
+    ]
+    return f"dns:///{credential.address}", tls, options
+
+
+def channel(credential: Credential) -> grpc.Channel:
+    return grpc.secure_channel(*_channel_arguments(credential))
+
+
+def async_channel(credential: Credential) -> grpc.aio.Channel:
+    return grpc.aio.secure_channel(*_channel_arguments(credential))
+
+
+def translate(error: grpc.RpcError, address: str) -> NeuroFedError:
+    """A failed call in the user's terms. The coordinator words its own refusals."""
+    details = error.details() or ""
+    if error.code() not in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.CANCELLED):
+        return NeuroFedError(details)
+    if "refused" in details:
+        cause = "nothing is listening there. Check that the coordinator is running, and on that port"
+    elif "resol" in details or "lookup" in details:
+        cause = "that host name is unknown here. Check the coordinator's --public-address"
+    elif "handshake" in details.lower() and "certificate" in details.lower():
+        cause = "what answered is not this federation's coordinator. Check that no proxy inspects TLS on that port"
+    else:
+        cause = "it did not answer. Check that it is running, and that the firewall lets this machine reach that port"
+    return UnreachableError(f"Cannot reach the coordinator at {address}: {cause}.")

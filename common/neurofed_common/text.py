@@ -1,0 +1,83 @@
+"""Files and names that people type."""
+
+import difflib
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+from charset_normalizer import from_bytes
+
+from neurofed_common.errors import NeuroFedError
+
+MAX_YAML_BYTES = 64 * 1024
+MAX_YAML_ALIASES = 16  # aliases multiply: a few dozen can expand to gigabytes
+
+
+def read_text(path: Path, max_bytes: int) -> str:
+    """The text of a file as an editor or a spreadsheet saved it."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(max_bytes + 1)
+    except OSError as error:
+        raise NeuroFedError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from None
+    if len(content) > max_bytes:
+        raise NeuroFedError(f"{path} is larger than the limit of {max_bytes:,} bytes. Check that it is the right file.")
+    decoded = from_bytes(content, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1).best()
+    if decoded is None:
+        raise NeuroFedError(f"{path} is not a text file. Save it as UTF-8 text.")
+    return str(decoded)
+
+
+class _Loader(yaml.BaseLoader):
+    """Reads every scalar as text, so that the schema decides its type: a site called `no` or `007` stays so."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(problem=f'"{key.value}" is given twice', problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        # A key with nothing after it, or with `null`, counts as not given.
+        node.value = [
+            (key, value)
+            for key, value in node.value
+            if not (isinstance(value, yaml.ScalarNode) and not value.style and value.value in ("", "~", "null"))
+        ]
+        return super().construct_mapping(node, deep)
+
+
+def read_yaml(path: Path) -> Mapping[str, Any]:
+    """A YAML file of `key: value` lines, with every scalar as text."""
+    # No-break spaces come with text that is pasted from a web page.
+    text = read_text(path, MAX_YAML_BYTES).replace("\N{NO-BREAK SPACE}", " ").expandtabs(4)
+    try:
+        if sum(isinstance(token, yaml.AliasToken) for token in yaml.scan(text)) > MAX_YAML_ALIASES:
+            raise NeuroFedError(f"{path} has more than {MAX_YAML_ALIASES} YAML aliases. Write the values out.")
+        content = yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise NeuroFedError(f"{path}{line} is not valid YAML: {error.problem}. Correct that line.") from None
+    except (yaml.YAMLError, RecursionError):
+        raise NeuroFedError(f"{path} is not valid YAML. Write it as lines of `key: value`.") from None
+    if not isinstance(content, dict):
+        raise NeuroFedError(f"{path} holds no settings. Write it as lines of `key: value`.")
+    return content
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A sentence that names the nearest right word, or else all of them."""
+    choices = list(known)
+    nearest = difflib.get_close_matches(word.lower(), choices, n=1)
+    return f'Did you mean "{nearest[0]}"?' if nearest else f"Choose from: {', '.join(choices)}."
+
+
+def check_member_name(name: str) -> str:
+    """A site's or researcher's name must fit a certificate, and stay text in logs and spreadsheets."""
+    if not re.fullmatch(r"\w([\w .'@-]*[\w.])?", name) or len(name.encode()) > 64:
+        raise NeuroFedError(
+            f"{name!r} cannot be a name. Start with a letter or digit, "
+            "and use at most 64 letters, digits, spaces and . ' @ _ -"
+        )
+    return name

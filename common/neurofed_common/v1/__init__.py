@@ -1,0 +1,1 @@
+"""Stubs generated from protos/neurofed/v1 by `make generate`."""

@@ -1,0 +1,1 @@
+"""The coordinator: membership, the run queue, and aggregation. It never imports torch."""

@@ -1,0 +1,1 @@
+"""The node: everything that runs at a site, beside its scans."""
