@@ -2,7 +2,7 @@
 
 import fcntl
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -33,6 +33,18 @@ def replacing(path: Path, *, sync: bool = True) -> Iterator[Path]:
             _sync(path.parent)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def make_folder(path: Path) -> None:
+    """Durably create a folder, if it is not there."""
+    path.mkdir(exist_ok=True)
+    _sync(path.parent)
+
+
+def empty_folder(folder: Path, keep: Collection[Path] = ()) -> None:
+    """Delete the files in a folder, apart from those to keep."""
+    for path in set(folder.iterdir()).difference(keep):
+        path.unlink(missing_ok=True)
 
 
 def write_private(path: Path, content: bytes) -> None:

@@ -15,6 +15,7 @@ from neurofed_common.files import write_private
 
 # Clients check this name under the federation's own CA, so the coordinator's address can change.
 SERVER_NAME = "coordinator.neurofed.internal"
+OWNER_FILE = "owner.json"  # the owner's credential, in the coordinator's state folder
 FORMAT = 1
 
 

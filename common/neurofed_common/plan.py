@@ -37,7 +37,7 @@ class Input(_Section):
     """Which scans to use, and the grid that they are resampled to."""
 
     modality: Literal["T1w"]
-    voxel_mm: float = Field(1.4, ge=0.5, le=12)
+    voxel_mm: float = Field(default=1.4, ge=0.5, le=12)
     """The voxel size. If only `shape` is given, it is set so that the longest side spans 182 mm."""
     shape: tuple[Side, Side, Side] = (130, 130, 130)
     """Voxels from left to right, back to front and bottom to top. If only `voxel_mm` is given, each spans 182 mm."""
@@ -56,16 +56,16 @@ class Input(_Section):
 class Training(_Section):
     """How each site trains: AdamW on the absolute error of the standardised label."""
 
-    batch_size: int = Field(10, ge=2, le=1024)
+    batch_size: int = Field(default=10, ge=2, le=1024)
     """The most scans in one step."""
-    epochs: int = Field(1, ge=1, le=1000)
+    epochs: int = Field(default=1, ge=1, le=1000)
     """Passes over a site's training scans in each round."""
-    learning_rate: float = Field(1e-3, gt=0, le=1)
+    learning_rate: float = Field(default=1e-3, gt=0, le=1)
     """The schedule's peak."""
     schedule: Literal["cosine", "plateau", "constant"] = "cosine"
     """`cosine` warms up, then decays. `plateau` halves the rate after 3 rounds with no better validation error."""
-    weight_decay: float = Field(0.01, ge=0, le=1)
-    patience: int = Field(30, ge=1)
+    weight_decay: float = Field(default=0.01, ge=0, le=1)
+    patience: int = Field(default=30, ge=1)
     """Stop after this many rounds with no better validation error."""
     augment: bool = True
     """Flip left and right, and shift by up to 4 mm or one voxel."""
@@ -83,12 +83,12 @@ class Plan(_Section):
     label: Text
     """The column to predict. Every site must offer it."""
     model: Literal["densenet121", "sfcn"]
-    rounds: int = Field(100, ge=1, le=10_000)
+    rounds: int = Field(default=100, ge=1, le=10_000)
     """The most rounds to train."""
-    seed: int = Field(0, ge=0, lt=2**32)
+    seed: int = Field(default=0, ge=0, lt=2**32)
     """Sets the first weights, the order of scans and the augmentation. It never changes the split."""
     strategy: Literal["fedavg"] = "fedavg"
-    sites: tuple[Text, ...] | None = Field(None, min_length=1, max_length=1000)
+    sites: tuple[Text, ...] | None = Field(default=None, min_length=1, max_length=1000)
     """The sites that take part. By default, all that have joined when the run is submitted."""
     training: Training = Training()
 

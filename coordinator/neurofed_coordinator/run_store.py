@@ -1,0 +1,70 @@
+"""Runs at rest: their records in SQLite, and their checkpoints in safetensors files."""
+
+import sqlite3
+from pathlib import Path
+
+from neurofed_common.errors import NeuroFedError
+from neurofed_common.files import make_folder
+from neurofed_common.tensors import Tensors
+from neurofed_common.v1.run_pb2 import RUN_STATUS_COMPLETED, RUN_STATUS_QUEUED, RUN_STATUS_RUNNING, Round, Run
+from neurofed_common.weights import load_weights, save_weights
+
+
+class RunStore:
+    def __init__(self, database: sqlite3.Connection, folder: Path) -> None:
+        self._database = database
+        self._folder = folder
+        make_folder(folder)
+
+    def _select(self, clause: str, *values: object) -> list[Run]:
+        return [Run.FromString(row) for (row,) in self._database.execute(f"SELECT record FROM runs {clause}", values)]
+
+    def runs(self) -> list[Run]:
+        return self._select("ORDER BY position")
+
+    def unfinished(self) -> list[Run]:
+        return self._select("WHERE status IN (?, ?) ORDER BY position", RUN_STATUS_QUEUED, RUN_STATUS_RUNNING)
+
+    def find(self, reference: str, submitter: str | None = None) -> Run:
+        """The run with this id, or else the newest with this name, or with no name given the newest of all."""
+        found = self._select("WHERE id = ?", reference) or self._select(
+            "WHERE ?1 IN (name, '') AND coalesce(?2, submitter) = submitter ORDER BY position DESC LIMIT 1",
+            reference,
+            submitter,
+        )
+        if found:
+            return found[0]
+        if reference:
+            raise NeuroFedError(f'You have no run "{reference}". `neurofed runs` lists them.')
+        raise NeuroFedError("You have no runs yet. Start one with `neurofed run`.")
+
+    def rounds(self, run_id: str, after: int = 0, limit: int = -1) -> list[Round]:
+        query = "SELECT record FROM rounds WHERE run = ? AND number > ? ORDER BY number LIMIT ?"
+        return [Round.FromString(row) for (row,) in self._database.execute(query, (run_id, after, limit))]
+
+    def save(self, run: Run, finished: Round | None = None) -> None:
+        """Commit the run, and with it a round whose checkpoint has been saved."""
+        with self._database:
+            self._database.execute(
+                "INSERT INTO runs (id, name, submitter, status, record) VALUES (?, ?, ?, ?, ?) "
+                "ON CONFLICT (id) DO UPDATE SET status = excluded.status, record = excluded.record",
+                (run.id, run.name, run.submitter, run.status, run.SerializeToString()),
+            )
+            if finished:
+                row = (run.id, finished.number, finished.SerializeToString())
+                self._database.execute("INSERT INTO rounds VALUES (?, ?, ?)", row)
+
+    def _checkpoint(self, run_id: str, number: int) -> Path:
+        return self._folder / f"{run_id}.{number}.safetensors"
+
+    def save_checkpoint(self, run_id: str, number: int, model: Tensors) -> None:
+        save_weights(self._checkpoint(run_id, number), model)
+
+    def load_checkpoint(self, run_id: str, number: int) -> Tensors:
+        return load_weights(self._checkpoint(run_id, number))[0]
+
+    def prune(self, run: Run) -> None:
+        """Keep the best checkpoint, and the latest unless the run is complete."""
+        numbers = {run.best_round} if run.status == RUN_STATUS_COMPLETED else {run.best_round, run.finished_rounds}
+        for path in set(self._folder.glob(f"{run.id}.*")) - {self._checkpoint(run.id, number) for number in numbers}:
+            path.unlink(missing_ok=True)

@@ -1,0 +1,1 @@
+"""The gRPC services, and the gate that every call passes first."""

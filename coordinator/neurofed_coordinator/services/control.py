@@ -1,0 +1,112 @@
+"""ControlService, as in protos/neurofed/v1/control.proto."""
+
+import asyncio
+from collections.abc import AsyncIterator
+
+from neurofed_common.address import Address
+from neurofed_common.errors import NeuroFedError
+from neurofed_common.identity import Role
+from neurofed_common.plan import parse_plan
+from neurofed_common.text import MAX_YAML_BYTES
+from neurofed_common.transfer import chunks
+from neurofed_common.v1 import control_pb2 as pb
+from neurofed_common.v1.control_pb2_grpc import ControlServiceServicer
+from neurofed_common.v1.run_pb2 import Run
+from neurofed_coordinator.members import DeniedError, Members
+from neurofed_coordinator.run_queue import RunQueue, has_ended
+from neurofed_coordinator.services.gate import Context, caller
+from neurofed_coordinator.sites import Sites
+
+_ROLES = {pb.INVITED_ROLE_SITE: Role.SITE, pb.INVITED_ROLE_RESEARCHER: Role.RESEARCHER}
+_WATCH_SECONDS = 0.2
+_ROUNDS_PER_MESSAGE = 20  # with 1,000 sites, that is half of gRPC's limit on a message
+
+
+class ControlService(ControlServiceServicer):
+    def __init__(self, members: Members, queue: RunQueue, sites: Sites, public_address: Address) -> None:
+        self._members = members
+        self._queue = queue
+        self._sites = sites
+        self._public_address = str(public_address)
+
+    def _own_run(self, reference: str, context: Context) -> Run:
+        name, role = caller(context)
+        run = self._queue.store.find(reference, None if role is Role.OWNER else name)
+        if role is not Role.OWNER and run.submitter != name:
+            raise DeniedError(f'Run {run.id} belongs to "{run.submitter}". Ask them, or the federation\'s owner.')
+        return run
+
+    async def Invite(self, request: pb.InviteRequest, context: Context) -> pb.InviteResponse:
+        if request.role not in _ROLES:
+            raise NeuroFedError("An invitation is for a site or a researcher.")
+        return pb.InviteResponse(
+            invitation=self._members.invite(request.name, _ROLES[request.role], self._public_address)
+        )
+
+    async def Revoke(self, request: pb.RevokeRequest, context: Context) -> pb.RevokeResponse:
+        self._members.revoke(request.name)
+        self._queue.drop_site(request.name)
+        self._sites.wake()
+        return pb.RevokeResponse()
+
+    async def ListSites(self, request: pb.ListSitesRequest, context: Context) -> pb.ListSitesResponse:
+        return pb.ListSitesResponse(sites=self._sites.describe())
+
+    async def SubmitRun(self, request: pb.SubmitRunRequest, context: Context) -> pb.SubmitRunResponse:
+        if len(request.plan) > MAX_YAML_BYTES:
+            raise NeuroFedError(f"The plan is larger than the limit of {MAX_YAML_BYTES:,} bytes.")
+        return pb.SubmitRunResponse(run=self._queue.submit(parse_plan(request.plan), caller(context).name))
+
+    async def ListRuns(self, request: pb.ListRunsRequest, context: Context) -> pb.ListRunsResponse:
+        return pb.ListRunsResponse(
+            runs=[
+                Run(
+                    id=run.id,
+                    name=run.name,
+                    submitter=run.submitter,
+                    status=run.status,
+                    planned_rounds=run.planned_rounds,
+                    finished_rounds=run.finished_rounds,
+                    submitted_at=run.submitted_at,
+                )
+                for run in self._queue.store.runs()
+            ]
+        )
+
+    async def WatchRun(self, request: pb.WatchRunRequest, context: Context) -> AsyncIterator[pb.WatchRunResponse]:
+        run_id, sent, previous = self._own_run(request.run, context).id, request.after_round, None
+        while True:
+            run = self._queue.store.find(run_id)
+            step = self._queue.federation and self._queue.federation.step
+            waiting = step.waiting_for if step and step.run.id == run_id else set()
+            news = pb.WatchRunResponse(
+                run=run,
+                rounds=self._queue.store.rounds(run_id, after=sent, limit=_ROUNDS_PER_MESSAGE),
+                waiting_for=[site for site in self._sites.describe() if site.name in waiting],
+                eta_seconds=self._queue.eta_seconds(run),
+            )
+            if news != previous:
+                yield news
+            sent, previous = sent + len(news.rounds), news
+            if sent >= run.finished_rounds:
+                if has_ended(run):
+                    return
+                await asyncio.sleep(_WATCH_SECONDS)
+
+    async def CancelRun(self, request: pb.CancelRunRequest, context: Context) -> pb.CancelRunResponse:
+        run = self._own_run(request.run, context)
+        self._queue.cancel(run)
+        return pb.CancelRunResponse(run=run)
+
+    async def FetchRun(self, request: pb.FetchRunRequest, context: Context) -> AsyncIterator[pb.FetchRunResponse]:
+        # All is read before the first yield, since training may go on and delete this checkpoint.
+        run = self._own_run(request.run, context)
+        rounds = self._queue.store.rounds(run.id)
+        model = self._queue.store.load_checkpoint(run.id, run.best_round) if rounds else None
+        yield pb.FetchRunResponse(run=run)
+        for finished in rounds:
+            yield pb.FetchRunResponse(round=finished)
+        if model:
+            yield pb.FetchRunResponse(model=model.manifest)
+            for _, chunk in chunks(model.payload):
+                yield pb.FetchRunResponse(chunk=chunk)

@@ -1,0 +1,71 @@
+"""What is known of the sites while the coordinator runs: who is attending, and what they have sent."""
+
+import asyncio
+import logging
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from neurofed_common.v1 import control_pb2
+from neurofed_common.v1.node_pb2 import Heartbeat
+from neurofed_coordinator.members import Members
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(eq=False)
+class Attendance:
+    """One open Attend stream."""
+
+    heartbeat: Heartbeat = field(default_factory=Heartbeat)
+    news: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+@dataclass
+class Tally:
+    """Counts since the coordinator started."""
+
+    bytes_up: int = 0
+    bytes_down: int = 0
+    refused_updates: int = 0
+    connections: int = 0
+
+
+class Sites:
+    def __init__(self, members: Members) -> None:
+        self._members = members
+        self.attending: dict[str, Attendance] = {}
+        self.tallies: defaultdict[str, Tally] = defaultdict(Tally)
+
+    @contextmanager
+    def attend(self, name: str) -> Iterator[Attendance]:
+        """A new stream takes over from an old one, which may be a connection that died in silence."""
+        if earlier := self.attending.get(name):
+            earlier.news.set()
+        attendance = self.attending[name] = Attendance()
+        self.tallies[name].connections += 1
+        log.info('Site "%s" is online.', name)
+        try:
+            yield attendance
+        finally:
+            if self.attending.get(name) is attendance:
+                del self.attending[name]
+                log.info('Site "%s" is offline.', name)
+
+    def wake(self) -> None:
+        """Have every stream look again at what its site should be doing."""
+        for attendance in self.attending.values():
+            attendance.news.set()
+
+    def describe(self) -> list[control_pb2.Site]:
+        sites = []
+        for member in self._members.sites():
+            site = control_pb2.Site(name=member.name, state=control_pb2.SITE_STATE_INVITED)
+            if attendance := self.attending.get(member.name):
+                site.state = control_pb2.SITE_STATE_ONLINE
+                site.heartbeat.CopyFrom(attendance.heartbeat)
+            elif member.certificate:
+                site.state = control_pb2.SITE_STATE_OFFLINE
+            sites.append(site)
+        return sites
