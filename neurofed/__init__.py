@@ -1,0 +1,61 @@
+"""Federated learning for brain imaging. Each function here is the command of the same name."""
+
+import importlib
+import os
+from typing import TYPE_CHECKING
+
+# gRPC reads this when it is imported. Its own log lines only repeat what our messages explain.
+os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+
+if TYPE_CHECKING:
+    from neurofed.control import cancel, fetch, invite, login, revoke, run, runs, sites, submit, watch
+    from neurofed.demonstration import demo
+    from neurofed.local_federation import local
+    from neurofed.prediction import predict
+    from neurofed.results import RunResult
+    from neurofed.servers import coordinator, node
+    from neurofed_common.errors import NeuroFedError
+    from neurofed_common.plan import Plan
+
+__all__ = [
+    "NeuroFedError",
+    "Plan",
+    "RunResult",
+    "cancel",
+    "coordinator",
+    "demo",
+    "fetch",
+    "invite",
+    "local",
+    "login",
+    "node",
+    "predict",
+    "revoke",
+    "run",
+    "runs",
+    "sites",
+    "submit",
+    "watch",
+]
+
+# Imported on first use, so that a coordinator never loads torch, and `--help` loads next to nothing.
+_HOMES = {
+    "NeuroFedError": "neurofed_common.errors",
+    "Plan": "neurofed_common.plan",
+    "RunResult": "neurofed.results",
+    "coordinator": "neurofed.servers",
+    "demo": "neurofed.demonstration",
+    "local": "neurofed.local_federation",
+    "node": "neurofed.servers",
+    "predict": "neurofed.prediction",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name):
+        if name not in __all__:
+            raise AttributeError(f"module 'neurofed' has no attribute {name!r}")
+        return getattr(importlib.import_module(_HOMES.get(name, "neurofed.control")), name)
+
+    def __dir__():
+        return __all__

@@ -77,6 +77,7 @@ class Credential(BaseModel, frozen=True):
     authority: str
     certificate: str
     key: str = Field(repr=False)
+    invitation: str | None = None  # the serial number of the one that this credential was traded for
 
     @property
     def parsed(self) -> x509.Certificate:

@@ -20,14 +20,22 @@ def write_invitation(invitee: Credential, role: Role) -> str:
     return PREFIXES[role] + base64.urlsafe_b64encode(packed).decode().rstrip("=")
 
 
-def read_invitation(source: str | Path, role: Role) -> Credential:
-    """The invitee's credential, from the invitation itself or from a file that holds it."""
+def _is_path(source: str | Path) -> bool:
+    """An invitation is about a thousand characters long, and starts with its prefix unless it is damaged."""
     text = str(source)
     # Unlike Path.exists, this is false, not an error, for text that is too long to be a file's name.
-    if os.path.exists(text):  # noqa: PTH110
-        text = read_text(Path(text), _MAX_BYTES)
-    elif len(text) < 200 and not text.startswith(tuple(PREFIXES.values())):
-        raise NeuroFedError(f"There is no file {text}. Give the invitation, or the path of a file that holds it.")
+    return os.path.exists(text) or (len(text) < 200 and not text.startswith(tuple(PREFIXES.values())))  # noqa: PTH110
+
+
+def is_missing_file(source: str | Path) -> bool:
+    return _is_path(source) and not Path(source).exists()
+
+
+def read_invitation(source: str | Path, role: Role) -> Credential:
+    """The invitee's credential, from the invitation itself or from a file that holds it."""
+    if is_missing_file(source):
+        raise NeuroFedError(f"There is no file {source}. Give the invitation, or the path of a file that holds it.")
+    text = read_text(Path(source), _MAX_BYTES) if _is_path(source) else str(source)
     # Mail programs wrap and quote long lines.
     text = re.sub(r"""[\s>"']""", "", text)
     if not text.startswith(PREFIXES[role]):

@@ -33,13 +33,17 @@ class UnreachableError(NeuroFedError):
     """The coordinator did not answer. Trying again may help."""
 
 
-def _channel_arguments(credential: Credential) -> tuple[str, grpc.ChannelCredentials, list[tuple[str, Any]]]:
+def require_unexpired(credential: Credential) -> None:
+    """The handshake would only say "Socket closed"."""
     if (end := credential.parsed.not_valid_after_utc) < datetime.now(UTC):
-        # The handshake would only say "Socket closed".
         raise NeuroFedError(
             f'The invitation or certificate of "{credential.identity.name}" expired on {end:%Y-%m-%d}. '
             "Check this machine's clock, or ask the federation's owner for a new invitation."
         )
+
+
+def _channel_arguments(credential: Credential) -> tuple[str, grpc.ChannelCredentials, list[tuple[str, Any]]]:
+    require_unexpired(credential)
     tls = grpc.ssl_channel_credentials(
         credential.authority.encode(), credential.key.encode(), credential.certificate.encode()
     )

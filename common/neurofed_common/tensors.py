@@ -52,11 +52,6 @@ class Spec(NamedTuple):
         return math.prod(self.shape) * _ITEM_BYTES[self.dtype]
 
 
-def _canonical(specs: Iterable[Spec]) -> tuple[Spec, ...]:
-    # Widest first keeps every tensor aligned, and makes each dtype one stretch that numpy handles in one call.
-    return tuple(sorted(specs, key=lambda spec: (-_ITEM_BYTES[spec.dtype], spec.dtype, spec.name)))
-
-
 @dataclass(frozen=True)
 class Layout:
     """Where each tensor lies in a payload."""
@@ -98,8 +93,9 @@ class Layout:
         raise TensorError(f'tensor "{min(expected.keys() - given.keys())}" is missing')
 
     @classmethod
-    def of(cls, arrays: Mapping[str, Array]) -> Self:
-        return cls(_canonical(Spec(name, array.dtype.name, array.shape) for name, array in arrays.items()))
+    def sorted(cls, specs: Iterable[Spec]) -> Self:
+        # Widest first keeps every tensor aligned, and makes each dtype one stretch that numpy handles in one call.
+        return cls(tuple(sorted(specs, key=lambda spec: (-_ITEM_BYTES[spec.dtype], spec.dtype, spec.name))))
 
     @classmethod
     def from_manifest(cls, manifest: tensors_pb2.Manifest) -> Self:
@@ -118,8 +114,8 @@ class Layout:
             if len(shape) > MAX_DIMENSIONS or 0 in shape:
                 raise TensorError(f'tensor "{name}" is empty, or has more than {MAX_DIMENSIONS} dimensions')
             specs.append(Spec(name, _FROM_WIRE[tensor.dtype], shape))
-        layout = cls(tuple(specs))
-        if layout.specs != _canonical(specs) or len({spec.name for spec in specs}) < len(specs):
+        layout = cls.sorted(specs)
+        if list(layout.specs) != specs or len({spec.name for spec in specs}) < len(specs):
             raise TensorError("the tensors are out of order, or one is listed twice")
         if layout.nbytes > MAX_PAYLOAD_BYTES:
             raise TensorError(f"the tensors take more than the limit of {MAX_PAYLOAD_BYTES:,} bytes")
@@ -141,7 +137,7 @@ class Tensors:
 
     @classmethod
     def pack(cls, arrays: Mapping[str, Array]) -> Self:
-        layout = Layout.of(arrays)
+        layout = Layout.sorted(Spec(name, array.dtype.name, array.shape) for name, array in arrays.items())
         packed = cls(layout, np.empty(layout.nbytes, np.uint8))
         for name, view in packed.arrays().items():
             view[...] = arrays[name]

@@ -11,6 +11,7 @@ from pathlib import Path
 from neurofed_common.errors import NeuroFedError
 from neurofed_common.files import empty_folder
 from neurofed_common.plan import Plan, parse_plan
+from neurofed_common.runs import has_ended, status_word
 from neurofed_common.text import suggest
 from neurofed_common.v1 import run_pb2
 from neurofed_common.v1.control_pb2 import SITE_STATE_INVITED
@@ -23,10 +24,6 @@ from neurofed_coordinator.sites import Sites
 log = logging.getLogger(__name__)
 
 _ETA_ROUNDS = 5  # the pace is the median of this many recent rounds
-
-
-def has_ended(run: Run) -> bool:
-    return run.status not in (run_pb2.RUN_STATUS_QUEUED, run_pb2.RUN_STATUS_RUNNING)
 
 
 class RunQueue:
@@ -133,4 +130,4 @@ class RunQueue:
         run.ended_at.GetCurrentTime()
         self.store.save(run)
         self.store.prune(run)
-        log.info("Run %s %s. %s", run.id, run_pb2.RunStatus.Name(status).removeprefix("RUN_STATUS_").lower(), message)
+        log.info("Run %s %s. %s", run.id, status_word(run), message)

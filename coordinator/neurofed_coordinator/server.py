@@ -1,9 +1,9 @@
 """Puts the coordinator together, and serves it on one port."""
 
+import asyncio
 import logging
 import socket
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager, closing
+from contextlib import AsyncExitStack, closing
 from pathlib import Path
 
 import grpc
@@ -47,9 +47,8 @@ def _bind(server: grpc.aio.Server, listen: Address, authority: Authority) -> int
         ) from None
 
 
-@asynccontextmanager
-async def serving(state: Path, listen: Address, public: Address | None, metrics: Address | None) -> AsyncIterator[None]:
-    """Serve while the block runs. A run that is cut short by its end resumes at the next start."""
+async def serve(state: Path, listen: Address, public: Address | None, metrics: Address | None) -> None:
+    """Serve until cancelled. A run that is cut short resumes at the next start."""
     if public and (public.is_wildcard or not public.port):
         raise NeuroFedError(f"Sites cannot dial {public}. Give --public-address the host and port that they see.")
     async with AsyncExitStack() as stack:
@@ -79,4 +78,4 @@ async def serving(state: Path, listen: Address, public: Address | None, metrics:
         local = Address("127.0.0.1" if listen.is_wildcard else listen.host, port)
         authority.credential(OWNER, str(local)).save(state / OWNER_FILE)
         log.info("Listening on %s. Invitations name the address %s.", Address(listen.host, port), public)
-        yield
+        await asyncio.Future()

@@ -7,13 +7,14 @@ from neurofed_common.address import Address
 from neurofed_common.errors import NeuroFedError
 from neurofed_common.identity import Role
 from neurofed_common.plan import parse_plan
+from neurofed_common.runs import has_ended
 from neurofed_common.text import MAX_YAML_BYTES
 from neurofed_common.transfer import chunks
 from neurofed_common.v1 import control_pb2 as pb
 from neurofed_common.v1.control_pb2_grpc import ControlServiceServicer
 from neurofed_common.v1.run_pb2 import Run
 from neurofed_coordinator.members import DeniedError, Members
-from neurofed_coordinator.run_queue import RunQueue, has_ended
+from neurofed_coordinator.run_queue import RunQueue
 from neurofed_coordinator.services.gate import Context, caller
 from neurofed_coordinator.sites import Sites
 

@@ -1,0 +1,17 @@
+"""Questions that every party asks of a run's record."""
+
+from neurofed_common.v1.run_pb2 import RUN_STATUS_QUEUED, RUN_STATUS_RUNNING, Run, RunStatus
+
+
+def has_ended(run: Run) -> bool:
+    return run.status not in (RUN_STATUS_QUEUED, RUN_STATUS_RUNNING)
+
+
+def status_word(run: Run) -> str:
+    """queued, running, completed, failed or cancelled."""
+    return RunStatus.Name(run.status).removeprefix("RUN_STATUS_").lower()
+
+
+def is_synthetic(run: Run) -> bool:
+    """Whether any site's data was generated."""
+    return any(cohort.synthetic for cohort in run.cohorts.values())

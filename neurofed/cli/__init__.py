@@ -1,0 +1,55 @@
+"""The `neurofed` command. Each subcommand calls the Python function of the same name."""
+
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from neurofed.cli import federation, training
+from neurofed.cli.options import ConfigurableCommand
+from neurofed_common.errors import NeuroFedError
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+for panel, commands in {
+    "On one machine": (training.demo, training.local, training.predict),
+    "Set up a federation": (
+        federation.coordinator,
+        federation.invite,
+        federation.node,
+        federation.login,
+        federation.sites,
+        federation.revoke,
+    ),
+    "Train across it": (training.run, training.runs, training.watch, training.fetch, training.cancel),
+}.items():
+    for command in commands:
+        app.command(cls=ConfigurableCommand, rich_help_panel=panel)(command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(version("neurofed"))
+        raise typer.Exit
+
+
+@app.callback()
+def _top(
+    _: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    """Federated learning for brain imaging: the model travels, and the scans stay where they are."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="neurofed")
+    except NeuroFedError as error:
+        sys.exit(f"Error: {error}")
+    except OSError as error:
+        sys.exit(f"Error: {error}. Check the path, its permissions and the free disk space.")

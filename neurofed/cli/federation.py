@@ -1,0 +1,99 @@
+"""Commands that set up a federation."""
+
+import sys
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+import neurofed
+from neurofed import defaults
+from neurofed.cli import options
+from neurofed.cli.output import print_json, print_table
+
+
+def coordinator(
+    state: Annotated[Path, typer.Option(metavar="DIR", help="Holds the CA, the members and the runs. Back it up.")],
+    listen: Annotated[
+        str, typer.Option(metavar="HOST:PORT", help="The one port for sites and researchers.")
+    ] = defaults.LISTEN,
+    public_address: Annotated[
+        str | None,
+        typer.Option(metavar="HOST:PORT", help="What sites dial. By default, this machine's name and that port."),
+    ] = None,
+    metrics: Annotated[
+        str, typer.Option(metavar="HOST:PORT", help="For /metrics, /healthz and /readyz, or `off`.")
+    ] = defaults.METRICS,
+    log_format: options.LogFormat = "text",
+) -> None:
+    """Run the federation's coordinator."""
+    neurofed.coordinator(state, listen=listen, public_address=public_address, metrics=metrics, log_format=log_format)
+
+
+def invite(
+    name: Annotated[str, typer.Argument(help="The name that the site or researcher will have.")],
+    role: Annotated[Literal["site", "researcher"], typer.Option(help="What they will be.")] = "site",
+    state: options.OwnerState = None,
+    login: options.Login = None,
+) -> None:
+    """Print an invitation for a site or a researcher."""
+    print(neurofed.invite(name, role=role, state=state, login=login))
+    use = "node --invite FILE --data BIDS --labels age --state DIR" if role == "site" else "login FILE"
+    print(f"Send this privately. It works once, within seven days, with:\n  neurofed {use}", file=sys.stderr)
+
+
+def node(
+    data: Annotated[Path, typer.Option(metavar="BIDS", help="The site's BIDS folder. It is only read.")],
+    labels: Annotated[str, typer.Option(metavar="NAME[=COLUMN],...", help="The columns that researchers may use.")],
+    state: Annotated[
+        Path, typer.Option(metavar="DIR", help="Holds the site's key, its split and a copy of its scans.")
+    ],
+    invite: Annotated[str | None, typer.Option(metavar="FILE|TEXT", help="The invitation, at the first start.")] = None,
+    min_subjects: options.MinSubjects = defaults.MIN_SUBJECTS,
+    missing_values: options.MissingValues = "",
+    real_values: options.RealValues = "",
+    threads: Annotated[int | None, typer.Option(min=1, help="CPU threads for training. By default, all cores.")] = None,
+    split_seed: Annotated[int | None, typer.Option(hidden=True)] = None,
+    log_format: options.LogFormat = "text",
+) -> None:
+    """Run a site's node, beside its scans."""
+    neurofed.node(
+        data,
+        labels=labels,
+        state=state,
+        invite=invite,
+        min_subjects=min_subjects,
+        missing_values=options.numbers(missing_values, "--missing-values"),
+        real_values=options.numbers(real_values, "--real-values"),
+        threads=threads,
+        split_seed=split_seed,
+        log_format=log_format,
+    )
+
+
+def login(
+    invitation: Annotated[str, typer.Argument(help="A researcher's invitation, or a file that holds it.")],
+    login: options.Login = None,
+) -> None:
+    """Join a federation as a researcher."""
+    print(f'Logged in as "{neurofed.login(invitation, login=login)}".')
+
+
+def sites(as_json: options.Json = False, state: options.OwnerState = None, login: options.Login = None) -> None:
+    """List the sites, and what each is doing."""
+    found = neurofed.sites(state=state, login=login)
+    if as_json:
+        print_json(found)
+    else:
+        rows = ((site.name, site.state, site.activity or "", site.device or "") for site in found)
+        print_table(("SITE", "STATE", "ACTIVITY", "DEVICE"), *rows)
+
+
+def revoke(
+    name: Annotated[str, typer.Argument(help="A site or a researcher.")],
+    state: options.OwnerState = None,
+    login: options.Login = None,
+) -> None:
+    """End a membership or an invitation at once."""
+    neurofed.revoke(name, state=state, login=login)
+    print(f'Revoked "{name}".')

@@ -1,0 +1,136 @@
+"""Commands that train a model and use it."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import neurofed
+from neurofed import defaults
+from neurofed.cli import options
+from neurofed.cli.output import print_json, print_result, print_table, show_log
+from neurofed_common.errors import NeuroFedError
+
+PlanFile = Annotated[Path, typer.Argument(help="The plan, a YAML file.")]
+AnyRun = Annotated[str, typer.Argument(help="A run's id or name. By default, your newest.", show_default=False)]
+
+
+def demo(out: options.Out = Path(defaults.DEMO_OUT), overwrite: options.Overwrite = False) -> None:
+    """Train brain age across three synthetic sites, and write a report."""
+    show_log()
+    print_result(neurofed.demo(out, overwrite=overwrite), out)
+
+
+def local(
+    plan: PlanFile,
+    site: Annotated[list[str], typer.Option(metavar="NAME=BIDS", help="A site and its folder. Give one for each.")],
+    out: options.Out,
+    split_seed: Annotated[int, typer.Option(help="Draws each site's training, validation and test people.")] = 0,
+    labels: Annotated[
+        str | None, typer.Option(metavar="NAME=COLUMN", help="The label's column, if it has another name.")
+    ] = None,
+    min_subjects: options.MinSubjects = defaults.MIN_SUBJECTS,
+    missing_values: options.MissingValues = "",
+    real_values: options.RealValues = "",
+    overwrite: options.Overwrite = False,
+) -> None:
+    """Train a plan across folders on this machine, with a real coordinator and nodes."""
+    show_log()
+    sites: dict[str, Path] = {}
+    for given in site:
+        name, _, folder = given.partition("=")
+        if not folder or name in sites:
+            raise NeuroFedError(f"Cannot use --site {given}. Write each as NAME=FOLDER, with a name of its own.")
+        sites[name] = Path(folder).expanduser()  # the shell leaves a ~ after = alone
+    result = neurofed.local(
+        plan,
+        sites,
+        out=out,
+        split_seed=split_seed,
+        labels=labels,
+        min_subjects=min_subjects,
+        missing_values=options.numbers(missing_values, "--missing-values"),
+        real_values=options.numbers(real_values, "--real-values"),
+        overwrite=overwrite,
+    )
+    print_result(result, out)
+
+
+def predict(
+    run: Annotated[Path, typer.Argument(help="A run's folder.")],
+    data: Annotated[Path, typer.Argument(help="A BIDS folder.")],
+    out: Annotated[Path, typer.Option(metavar="FILE.tsv", help="The table to write.")],
+) -> None:
+    """Apply a run's model to every scan in a folder."""
+    show_log()
+    predictions = neurofed.predict(run, data, out=out)
+    made = sum(row.prediction is not None for row in predictions)
+    print(f"Wrote predictions for {made} of {len(predictions)} scans to {out}")
+
+
+def run(
+    plan: PlanFile,
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="The folder for the model and the report.")] = None,
+    detach: Annotated[bool, typer.Option("--detach", help="Print the run's id, and do not wait.")] = False,
+    overwrite: options.Overwrite = False,
+    state: options.OwnerState = None,
+    login: options.Login = None,
+) -> None:
+    """Submit a plan, show its progress, and fetch the results. Ctrl-C leaves the run going."""
+    if detach:
+        print(neurofed.submit(plan, state=state, login=login))
+    elif out:
+        print_result(neurofed.run(plan, out=out, overwrite=overwrite, state=state, login=login), out)
+    else:
+        raise NeuroFedError("Give --out DIR for the results, or --detach to fetch them later.")
+
+
+def runs(as_json: options.Json = False, state: options.OwnerState = None, login: options.Login = None) -> None:
+    """List the runs."""
+    found = neurofed.runs(state=state, login=login)
+    if as_json:
+        print_json(found)
+    else:
+        rows = (
+            (
+                r.id,
+                r.status,
+                f"{r.rounds}/{r.planned_rounds}",
+                r.submitter,
+                f"{r.submitted_at.astimezone():%Y-%m-%d %H:%M}",
+                r.name,
+            )
+            for r in found
+        )
+        print_table(("RUN", "STATUS", "ROUNDS", "BY", "SUBMITTED", "NAME"), *rows)
+
+
+def watch(
+    run: AnyRun = "",
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="Fetch the results here at the end.")] = None,
+    overwrite: options.Overwrite = False,
+    state: options.OwnerState = None,
+    login: options.Login = None,
+) -> None:
+    """Show a run's progress until it ends."""
+    print_result(neurofed.watch(run, out=out, overwrite=overwrite, state=state, login=login), out)
+
+
+def fetch(
+    out: options.Out,
+    run: AnyRun = "",
+    overwrite: options.Overwrite = False,
+    state: options.OwnerState = None,
+    login: options.Login = None,
+) -> None:
+    """Get a run's best model so far, with its history and report."""
+    print_result(neurofed.fetch(run, out=out, overwrite=overwrite, state=state, login=login), out)
+
+
+def cancel(
+    run: Annotated[str, typer.Argument(help="A run's id or name.")],
+    state: options.OwnerState = None,
+    login: options.Login = None,
+) -> None:
+    """Stop a run. Its best model so far can still be fetched."""
+    print(f"Cancelled {neurofed.cancel(run, state=state, login=login).id}.")

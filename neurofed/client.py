@@ -1,0 +1,63 @@
+"""A person's connection to the coordinator."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import grpc
+from platformdirs import user_config_path
+
+from neurofed.defaults import StrPath
+from neurofed_common import link
+from neurofed_common.errors import NeuroFedError
+from neurofed_common.identity import OWNER_FILE, Credential
+from neurofed_common.v1 import control_pb2 as pb
+from neurofed_common.v1.control_pb2_grpc import ControlServiceStub
+
+_RECONNECT_SECONDS = 0.5
+
+
+def login_file(login: StrPath | None) -> Path:
+    return Path(login) if login else user_config_path("neurofed") / "login.json"
+
+
+def _credential(state: StrPath | None, login: StrPath | None) -> Credential:
+    path = Path(state, OWNER_FILE) if state else login_file(login)
+    if path.exists():
+        return Credential.load(path)
+    if state:
+        raise NeuroFedError(f"No coordinator has started in {state}. Give --state the coordinator's own state folder.")
+    raise NeuroFedError(
+        "You are not logged in. Run `neurofed login INVITATION`, or give --state on the coordinator's machine."
+    )
+
+
+@contextmanager
+def connect(state: StrPath | None, login: StrPath | None) -> Iterator[ControlServiceStub]:
+    """As the owner, given the coordinator's state folder, and otherwise with the login."""
+    credential = _credential(state, login)
+    with link.channel(credential) as channel:
+        try:
+            yield ControlServiceStub(channel)
+        except grpc.RpcError as error:
+            raise link.translate(error, credential.address) from None
+
+
+def follow(
+    run: str, state: StrPath | None, login: StrPath | None, on_outage: Callable[[NeuroFedError], None]
+) -> Iterator[pb.WatchRunResponse]:
+    """Each change in a run until it ends. Once the coordinator has answered, its restarts are waited out."""
+    seen, answered = 0, False
+    while True:
+        try:
+            with connect(state, login) as stub:
+                for news in stub.WatchRun(pb.WatchRunRequest(run=run, after_round=seen), metadata=link.METADATA):
+                    run, seen, answered = news.run.id, seen + len(news.rounds), True
+                    yield news
+            return
+        except link.UnreachableError as error:
+            if not answered:
+                raise
+            on_outage(error)
+            time.sleep(_RECONNECT_SECONDS)

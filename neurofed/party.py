@@ -1,0 +1,64 @@
+"""A coordinator or node as a child process, which never outlives its parent."""
+
+import json
+import logging
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+
+log = logging.getLogger(__name__)
+
+_STOP_SECONDS = 10
+
+
+class Party:
+    def __init__(self, name: str, arguments: list[str], on_exit: Callable[["Party"], None]) -> None:
+        """Runs `neurofed ARGUMENTS`. Its warnings are logged here under `name`."""
+        self.name = name
+        self.last_words: list[str] = []
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "neurofed.party", *arguments, "--log-format=json"],
+            stdin=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+            errors="replace",
+            env={key: value for key, value in os.environ.items() if not key.startswith("NEUROFED_")},
+            start_new_session=True,  # Ctrl-C is for the parent, which first saves what has been trained
+        )
+        self._relay = threading.Thread(target=self._read_log, args=(on_exit,), daemon=True)
+        self._relay.start()
+
+    def _read_log(self, on_exit: Callable[["Party"], None]) -> None:
+        assert self._process.stderr
+        for line in self._process.stderr:
+            try:
+                entry = json.loads(line)
+                level, message = logging.getLevelNamesMapping()[entry["level"]], entry["message"]
+            except (ValueError, TypeError, KeyError):
+                self.last_words.append(line.rstrip().removeprefix("Error: "))
+                continue
+            if level >= logging.WARNING:
+                log.log(level, "%s: %s", self.name, f"{message}\n{entry.get('traceback', '')}".strip())
+        on_exit(self)
+
+    def stop(self) -> None:
+        with self._process:
+            self._process.terminate()
+            self._relay.join(_STOP_SECONDS)
+            self._process.kill()
+
+
+def _stop_with_parent() -> None:
+    while os.read(0, 1):
+        pass
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+if __name__ == "__main__":
+    from neurofed.cli import main
+
+    threading.Thread(target=_stop_with_parent, daemon=True).start()
+    main()

@@ -1,0 +1,82 @@
+"""The two verbs that serve until they are stopped."""
+
+import asyncio
+import signal
+import threading
+from collections.abc import Coroutine, Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from neurofed import defaults
+from neurofed.defaults import StrPath
+from neurofed_common.address import Address
+from neurofed_common.errors import NeuroFedError
+from neurofed_common.logs import LogFormat, configure_logs
+
+
+def until_stopped(serving: Coroutine[None, None, None]) -> None:
+    """SIGTERM and Ctrl-C both stop a server cleanly."""
+
+    async def main() -> None:
+        task = asyncio.create_task(serving)
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGTERM, signal.SIGINT):
+                asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+        with suppress(asyncio.CancelledError):
+            await task
+
+    asyncio.run(main())
+
+
+def _metrics_address(metrics: str) -> Address | None:
+    return None if metrics == "off" else Address.parse(metrics)
+
+
+def coordinator(
+    state: StrPath,
+    *,
+    listen: str = defaults.LISTEN,
+    public_address: str | None = None,
+    metrics: str = defaults.METRICS,
+    log_format: LogFormat = "text",
+) -> None:
+    """Serve a federation until SIGTERM or Ctrl-C. The first start creates its CA in `state`."""
+    from neurofed_coordinator.server import serve
+
+    configure_logs(log_format)
+    public = Address.parse(public_address) if public_address else None
+    until_stopped(serve(Path(state), Address.parse(listen), public, _metrics_address(metrics)))
+
+
+def node(
+    data: StrPath,
+    *,
+    labels: str | Iterable[str],
+    state: StrPath,
+    invite: StrPath | None = None,
+    min_subjects: int = defaults.MIN_SUBJECTS,
+    missing_values: Iterable[float] = (),
+    real_values: Iterable[float] = (),
+    threads: int | None = None,
+    split_seed: int | None = None,
+    log_format: LogFormat = "text",
+) -> None:
+    """Serve one site's BIDS folder until SIGTERM or Ctrl-C. Only the first start needs `invite`."""
+    from neurofed_node.datasets.cohort import survey
+    from neurofed_node.server import serve
+    from neurofed_node.settings import SiteSettings, parse_labels
+
+    configure_logs(log_format)
+    if min_subjects < 2:
+        raise NeuroFedError("--min-subjects must be at least 2: a figure over one person is that person's value.")
+    settings = SiteSettings(
+        data=Path(data).absolute(),
+        state=Path(state).absolute(),
+        labels=parse_labels(labels, missing_values, real_values),
+        min_subjects=min_subjects,
+        threads=threads,
+        split_seed=split_seed,
+        log_format=log_format,
+    )
+    survey(settings)  # before enrolling, so that a mistake here does not use up the invitation
+    until_stopped(serve(settings, None if invite is None else str(invite)))

@@ -1,0 +1,1 @@
+"""The demo cohort: generated scans that belong to nobody."""

@@ -1,0 +1,1 @@
+"""Structural scans, from a NIfTI file to a tensor on the plan's grid."""

@@ -1,0 +1,176 @@
+"""Each scan's value of one label, from whichever of the site's tables has it."""
+
+import difflib
+import logging
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from neurofed_common.errors import NeuroFedError, SiteError
+from neurofed_common.v1.task_pb2 import FAILURE_LABELS_UNREADABLE
+from neurofed_node.datasets import numbers
+from neurofed_node.datasets.bids import Scan, read_sidecar
+from neurofed_node.datasets.tables import Table, heading
+from neurofed_node.settings import LabelSource
+
+log = logging.getLogger(__name__)
+
+_PER_YEAR = {"month": 12.0, "week": 365.25 / 7, "day": 365.25}
+
+
+@dataclass
+class Labels:
+    values: dict[Scan, float] = field(default_factory=dict)
+    skipped: dict[Scan, str] = field(default_factory=dict)
+    notes: dict[Scan, str] = field(default_factory=dict)
+
+
+class _Source(NamedTuple):
+    table: Table
+    rank: int  # higher is more specific
+    person: str | None  # the owner of a sessions table
+
+
+class _Entry(NamedTuple):
+    session: str | None
+    rank: int
+    value: float | None
+    remark: str | None  # why there is no value, or how it was interpreted
+
+
+class _Names:
+    """Matches the IDs in a table to folders, after a spreadsheet has dropped `sub-` or the zeros."""
+
+    def __init__(self, prefix: str, names: Collection[str]) -> None:
+        self._prefix, self._names = prefix, names
+        self._by_core = defaultdict(list)
+        for name in sorted(names):
+            self._by_core[self._core(name)].append(name)
+
+    def _core(self, name: str) -> str:
+        return re.sub(r"^0+(?=\d+$)", "", name.casefold().removeprefix(self._prefix).removesuffix(".0"))
+
+    def match(self, cell: str, table: Table, spelt_out: Collection[str] = ()) -> str | None:
+        """`spelt_out` holds the table's IDs: a folder that has a row of its own takes no near match."""
+        if cell in self._names:
+            return cell
+        found = [name for name in self._by_core.get(self._core(cell), []) if name not in spelt_out]
+        if self._prefix + cell in found and (len(found) == 1 or cell.startswith("0")):
+            return self._prefix + cell
+        if len(found) > 1:
+            raise NeuroFedError(f'"{cell}" in {table.path} could mean {" or ".join(found)}. Write the ID in full.')
+        return found[0] if found else None
+
+
+def _sources(root: Path, people: Collection[str]) -> Iterator[_Source]:
+    if (root / "participants.tsv").exists():
+        yield _Source(Table.read(root / "participants.tsv", "participant_id"), 0, None)
+    others = [(path, 1, None) for path in sorted(root.glob("phenotype/[!.]*.tsv"))]
+    for path, rank, person in [*others, *((root / name / f"{name}_sessions.tsv", 2, name) for name in sorted(people))]:
+        try:
+            if path.exists():
+                yield _Source(Table.read(path, "session_id" if person else "participant_id"), rank, person)
+        except NeuroFedError as error:
+            if person:  # the person's own ages may be in it, so a baseline age must not stand in
+                yield _Source(Table(path, [], []), rank, person)
+            log.warning("%s", error)
+
+
+def _units_per_year(root: Path, source: _Source, column: str) -> float:
+    for sidecar in (source.table.path.with_suffix(".json"), *([root / "sessions.json"] if source.person else [])):
+        for name, entry in read_sidecar(sidecar).items():
+            if heading(name) == heading(column) and isinstance(entry, dict):
+                return _PER_YEAR.get(str(entry.get("Units", "")).strip().casefold().removesuffix("s"), 1.0)
+    return 1.0
+
+
+def _no_such_column(root: Path, label: LabelSource, sources: Sequence[_Source]) -> NeuroFedError:
+    if not sources:
+        return NeuroFedError(
+            f'{root} has no participants.tsv. Add one with the columns participant_id and "{label.column}".'
+        )
+    columns = list(dict.fromkeys(name for source in sources for name in source.table.columns if name))
+    columns = [name for name in columns if heading(name) not in ("participant_id", "session_id")]
+    by_heading = {heading(name): name for name in columns}
+    near = difflib.get_close_matches(heading(label.column), by_heading, n=1, cutoff=0.5)
+    example = by_heading[near[0]] if near else "COLUMN"
+    return NeuroFedError(
+        f'{sources[0].table.path} has no column "{label.column}" (it has: {", ".join(columns[:30]) or "no others"}).\n'
+        f"Name one of those, or map the label to it, as in --labels {label.name}={example}."
+    )
+
+
+def _entries(root: Path, label: LabelSource, scans: Sequence[Scan]) -> dict[str, list[_Entry]]:
+    sessions = defaultdict(set)
+    for scan in scans:
+        sessions[scan.person].update([scan.session] if scan.session else [])
+    people, sources = _Names("sub-", set(sessions)), list(_sources(root, sessions))
+    entries, as_typed = defaultdict(list), []
+    if all(source.table.find(label.column) is None for source in sources):
+        raise _no_such_column(root, label, sources)
+    for source in sources:
+        table = source.table
+        if source.person and not table.columns:
+            entries[source.person].append(_Entry(None, source.rank, None, f"{table.path.name} cannot be read"))
+        if (column := table.find(label.column)) is None:
+            continue
+        who, when = table.find("participant_id"), table.find("session_id")
+        when = table.find("session") if when is None else when
+        ids = {row[who] for row in table.rows} if who is not None else set()
+        mark = numbers.decimal_mark([row[column] for row in table.rows], f'"{label.column}" in {table.path}')
+        is_age = "age" in (*heading(label.name).split("_"), *heading(label.column).split("_"))
+        per_year = _units_per_year(root, source, label.column) if is_age else 1.0
+        for row in table.rows:
+            if not (person := source.person or people.match(row[who or 0], table, ids)):
+                continue
+            session = None
+            if when is not None and not numbers.is_missing(row[when]) and sessions[person]:
+                session = _Names("ses-", sessions[person]).match(row[when], table) or row[when]
+            value, remark = _read_cell(row, column, table, mark, label)
+            as_typed += [] if value is None else [value]
+            entries[person].append(_Entry(session, source.rank, None if value is None else value / per_year, remark))
+    numbers.refuse_codes(as_typed, label.real_values, f'The column "{label.column}" in {root}')
+    return entries
+
+
+def _read_cell(
+    row: list[str], column: int, table: Table, mark: str, label: LabelSource
+) -> tuple[float | None, str | None]:
+    if any(row[len(table.columns) :]):
+        return None, f"its row in {table.path.name} has more cells than the header"
+    if numbers.is_missing(row[column]):
+        return None, None
+    try:
+        value, note = numbers.parse_number(row[column], mark)
+    except ValueError as error:
+        return None, f"{error} in {table.path.name}"
+    if value in label.missing_values:
+        return None, None
+    return value, note and f'"{row[column]}" is read as {note}, {value:g}'
+
+
+def read_labels(root: Path, label: LabelSource, scans: Sequence[Scan]) -> Labels:
+    """The most specific source wins: a row for the scan's session, then sessions over phenotype over participants."""
+    try:
+        entries = _entries(root, label, scans)
+    except NeuroFedError as error:
+        raise SiteError(FAILURE_LABELS_UNREADABLE, str(error)) from None
+    labels = Labels()
+    for scan in scans:
+        own = entries.get(scan.person, [])
+        rows = [row for row in own if row.session == scan.session] or [row for row in own if row.session is None]
+        filled = [row for row in rows if row.value is not None or row.remark]
+        best = [row for row in filled if row.rank == max(row.rank for row in filled)]
+        values = sorted({row.value for row in best if row.value is not None})
+        if len(values) > 1:
+            labels.skipped[scan] = f"its rows disagree on {label.column}: {' and '.join(f'{v:g}' for v in values)}"
+        elif not values:
+            labels.skipped[scan] = next((row.remark for row in best if row.remark), f"it has no {label.column}")
+        else:
+            labels.values[scan] = values[0]
+            if note := next((row.remark for row in best if row.value is not None), None):
+                labels.notes[scan] = note
+    return labels

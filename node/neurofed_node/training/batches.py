@@ -1,0 +1,48 @@
+"""From cached volumes to batches on the device."""
+
+import math
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+_BATCHES_AHEAD = 2
+
+
+def shuffled(count: int, batch_size: int, rng: np.random.Generator) -> NDArray[np.int64]:
+    """One epoch as rows of indices, all of one length. A few scans come twice to fill the last row.
+
+    A small last batch would upset BatchNorm, and a CUDA graph needs one shape.
+    """
+    steps = math.ceil(count / batch_size)
+    return np.resize(rng.permutation(count), (steps, max(2, math.ceil(count / steps))))
+
+
+def load(batches: Iterable[Sequence[Path]], device: torch.device) -> Iterator[Tensor]:
+    """Float32 batches (N, 1, X, Y, Z). Nothing waits for the GPU, so the next is read while it works."""
+    on_gpu, copies = device.type == "cuda", deque[torch.cuda.Event]()
+    for paths in batches:
+        volumes = [np.load(path, mmap_mode="r") for path in paths]
+        host = torch.empty((len(paths), 1, *volumes[0].shape), dtype=torch.float16, pin_memory=on_gpu)
+        np.stack(volumes, out=host.numpy()[:, 0])
+        batch = host.to(device, non_blocking=True).float()
+        if on_gpu:
+            copies.append(torch.cuda.current_stream().record_event())
+            if len(copies) > _BATCHES_AHEAD:  # or the whole epoch would pile up in pinned memory
+                copies.popleft().synchronize()
+        yield batch
+
+
+def augment(batch: Tensor, reach: int, rng: np.random.Generator) -> Tensor:
+    """Flip half the scans left to right, and shift each by up to `reach` voxels along every axis."""
+    width, depth, height = batch.shape[2:]
+    moved = []
+    for scan in torch.nn.functional.pad(batch, (reach,) * 6, mode="replicate"):
+        x, y, z = rng.integers(2 * reach + 1, size=3).tolist()
+        shifted = scan[:, x : x + width, y : y + depth, z : z + height]
+        moved.append(shifted.flip(1) if rng.random() < 0.5 else shifted)
+    return torch.stack(moved)

@@ -1,0 +1,64 @@
+"""Where a network runs, and in which precision and memory layout."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+_THIN = 2  # voxels
+
+
+@dataclass(frozen=True)
+class Compute:
+    device: torch.device
+    half: torch.dtype | None  # None for plain float32
+
+    @classmethod
+    def best(cls, mixed: bool = True) -> Self:
+        """CUDA when present, and half precision only where the hardware has it: emulated, it is slower."""
+        if torch.cuda.is_available():
+            half = torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+            return cls(torch.device("cuda"), half if mixed else None)
+        native = torch.cpu._is_avx512_bf16_supported()
+        return cls(torch.device("cpu"), torch.bfloat16 if mixed and native else None)
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device.type == "cuda"
+
+    def __str__(self) -> str:
+        where = torch.cuda.get_device_name(self.device) if self.on_gpu else "the CPU"
+        return f"{where} in {str(self.half or torch.float32).removeprefix('torch.')}"
+
+    def autocast(self) -> torch.autocast:
+        # Its cache of cast weights would go stale inside a CUDA graph.
+        return torch.autocast(self.device.type, self.half, enabled=self.half is not None, cache_enabled=False)
+
+    def adapt(self, network: nn.Module) -> nn.Module:
+        """Move a network here and make it fast. Its weights keep their names, shapes and dtype."""
+        network.to(self.device, memory_format=torch.channels_last_3d)  # type: ignore[call-overload]
+        convolutions = [layer for layer in network.modules() if isinstance(layer, nn.Conv3d)]
+        # With one channel both layouts look alike, so the stem's output would fall back to channels-first.
+        convolutions[0].register_forward_hook(lambda _, __, out: out.contiguous(memory_format=torch.channels_last_3d))
+        if self.half:
+            # Half precision would round a predicted age to a third of a year.
+            _in_float32([layer for layer in network.modules() if isinstance(layer, nn.Linear)][-1], lambda _: True)
+        if self.half and not self.on_gpu:
+            # On thin feature maps, the CPU's bfloat16 convolution returns garbage weight gradients.
+            for layer in convolutions:
+                _in_float32(layer, lambda features: min(features.shape[2:]) <= _THIN)
+        return network
+
+
+def _in_float32(layer: nn.Module, when: Callable[[Tensor], bool]) -> None:
+    mixed = layer.forward
+
+    def forward(features: Tensor) -> object:
+        if not when(features):
+            return mixed(features)
+        with torch.autocast(features.device.type, enabled=False):
+            return mixed(features.float())
+
+    layer.forward = forward

@@ -1,0 +1,81 @@
+"""One site's training in one round."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from neurofed_common.plan import Plan
+from neurofed_common.tensors import Tensors
+from neurofed_node.training import batches, graph
+from neurofed_node.training.exchange import from_torch, into_torch
+from neurofed_node.training.precision import Compute
+from neurofed_node.training.predictor import Predictor, Progress
+
+_SHIFT_MM = 4
+
+
+class Trainer(Predictor):
+    """AdamW on the absolute error. Its moments carry over from round to round, and never leave the site."""
+
+    def __init__(self, plan: Plan, compute: Compute | None = None) -> None:
+        super().__init__(plan, compute)
+        device = self.compute.device
+        self._optimiser = torch.optim.AdamW(
+            self.network.parameters(), weight_decay=plan.training.weight_decay, fused=True
+        )
+        self._moments: dict[str, Tensor] = {}
+        for name, parameter in self.network.named_parameters():
+            # Made here, not at the first step, so that saved moments have somewhere to go.
+            state = self._optimiser.state[parameter] = {
+                "step": torch.zeros((), device=device),
+                "exp_avg": torch.zeros_like(parameter),
+                "exp_avg_sq": torch.zeros_like(parameter),
+            }
+            self._moments |= {f"{name}.{kind}": moment for kind, moment in state.items()}
+        # float16, on GPUs without bfloat16, would lose small gradients unless the loss is scaled.
+        self._scaler = torch.amp.GradScaler(device.type, init_scale=2.0**10, enabled=self.compute.half == torch.float16)
+        self._graphs: dict[torch.Size, graph.Backward] = {}
+
+    def moments(self) -> Tensors:
+        return from_torch(self._moments, self.compute.device)
+
+    def load_moments(self, moments: Tensors) -> None:
+        into_torch(moments, self._moments, self.compute.device)
+
+    def _backward(self, scans: Tensor, targets: Tensor) -> Tensor:
+        self.network.zero_grad()
+        with self.compute.autocast():
+            loss = torch.nn.functional.l1_loss(self.network(scans)[:, 0], targets)
+        self._scaler.scale(loss).backward()
+        return loss.detach()
+
+    def gradients(self, scans: Tensor, targets: Tensor) -> Tensor:
+        """Set every parameter's gradient for one batch, and return its loss."""
+        if not self.compute.on_gpu:
+            return self._backward(scans, targets)
+        if scans.shape not in self._graphs:
+            # Only the newest graph writes to the gradients that the optimiser reads.
+            self._graphs = {scans.shape: graph.record(self._backward, self.network, scans, targets)}
+        return self._graphs[scans.shape](scans, targets)
+
+    def train(
+        self, volumes: Sequence[Path], targets: Sequence[float], number: int, learning_rate: float, progress: Progress
+    ) -> float:
+        """Train round `number` on standardised targets, and return the mean loss."""
+        recipe, device = self.plan.training, self.compute.device
+        rng = np.random.default_rng([self.plan.seed, number])  # by round, so that a restart repeats it
+        order = np.concatenate([batches.shuffled(len(volumes), recipe.batch_size, rng) for _ in range(recipe.epochs)])
+        wanted = torch.tensor(np.asarray(targets)[order], dtype=torch.float32, device=device)
+        reach = max(1, round(_SHIFT_MM / self.plan.input.voxel_mm))
+        self._optimiser.param_groups[0]["lr"] = learning_rate
+        self.network.train()
+        total = torch.zeros((), device=device)  # read once, at the end, so that no step waits for the GPU
+        for step, scans in enumerate(batches.load(([volumes[index] for index in row] for row in order), device)):
+            total += self.gradients(batches.augment(scans, reach, rng) if recipe.augment else scans, wanted[step])
+            self._scaler.step(self._optimiser)
+            self._scaler.update()
+            progress((step + 1) / len(order))
+        return total.item() / len(order)

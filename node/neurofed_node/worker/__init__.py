@@ -1,0 +1,1 @@
+"""The separate process in which a node touches its data."""

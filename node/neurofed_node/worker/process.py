@@ -1,0 +1,78 @@
+"""The worker's main loop: assignments come on standard input, and heartbeats and answers go out."""
+
+import logging
+import os
+import pkgutil
+import queue
+import sys
+import threading
+import time
+from collections.abc import Callable
+
+from google.protobuf.message import Message
+
+from neurofed_common.errors import NeuroFedError, SiteError
+from neurofed_common.logs import configure_logs
+from neurofed_common.plan import parse_plan
+from neurofed_common.tensors import Layout, Tensors
+from neurofed_common.v1 import node_pb2
+from neurofed_common.v1.node_pb2 import AttendResponse, DeliverRequest, Heartbeat
+from neurofed_common.v1.task_pb2 import FAILURE_PLAN_NOT_UNDERSTOOD
+from neurofed_node.settings import SiteSettings
+from neurofed_node.worker.frames import HEADER, frame
+from neurofed_node.worker.job import Job, Performer, failed
+from neurofed_node.workspace import Workspace
+
+log = logging.getLogger(__name__)
+
+
+def _listen(orders: queue.SimpleQueue[AttendResponse]) -> None:
+    while len(header := sys.stdin.buffer.read(HEADER.size)) == HEADER.size:
+        orders.put(AttendResponse.FromString(sys.stdin.buffer.read(HEADER.unpack(header)[1])))
+    os._exit(0)  # the agent has gone, so free the GPU now, even in mid-step
+
+
+def _perform(
+    performer: Performer, workspace: Workspace, assignment: node_pb2.Assignment, progress: Callable[[float], None]
+) -> DeliverRequest:
+    started, model = time.monotonic(), None
+    try:
+        plan = parse_plan(assignment.plan)
+    except NeuroFedError as error:
+        raise SiteError(FAILURE_PLAN_NOT_UNDERSTOOD, str(error)) from None
+    if assignment.HasField("model"):
+        model = Tensors.from_file(Layout.from_manifest(assignment.model), workspace.model_file(assignment))
+    result, update = performer.perform(Job(plan, assignment.task, model, workspace.folder, progress))
+    result.seconds = round(time.monotonic() - started, 3)
+    if update:
+        workspace.update_file(assignment.step_id).write_bytes(update.payload.data)
+    return DeliverRequest(step_id=assignment.step_id, result=result, tensors=update.manifest if update else None)
+
+
+def main(performer_name: str, settings_json: str) -> None:
+    # Whatever a library prints must not land among the frames.
+    answers = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    orders = queue.SimpleQueue[AttendResponse]()
+    threading.Thread(target=_listen, args=(orders,), daemon=True).start()
+
+    def send(message: Message) -> None:
+        answers.write(frame(message))
+        answers.flush()
+
+    settings = SiteSettings.model_validate_json(settings_json)
+    configure_logs(settings.log_format)
+    performer: Performer = pkgutil.resolve_name(performer_name)(settings)
+    send(Heartbeat(device=performer.device))
+    while True:
+        order = orders.get()
+        workspace = Workspace(settings.state, order.run_id)
+        try:
+            answer = _perform(performer, workspace, order.assignment, lambda done: send(Heartbeat(progress=done)))
+        except Exception as error:
+            answer = failed(order.assignment.step_id, error)
+        send(answer)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
