@@ -68,7 +68,7 @@ class Training(_Section):
     patience: int = Field(default=30, ge=1)
     """Stop after this many rounds with no better validation error."""
     augment: bool = True
-    """Flip left and right, and shift by up to 4 mm or one voxel."""
+    """Flip left and right, shift by up to 4 mm or one voxel, and vary the contrast."""
     precision: Literal["auto", "float32"] = "auto"
     """`auto` uses mixed precision where the hardware has it."""
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
+from nibabel.affines import apply_affine
 from nilearn import datasets
 from numpy.typing import NDArray
 from scipy import ndimage
@@ -17,17 +18,20 @@ Field = NDArray[Any]
 
 AGES = (20, 85)
 _PACE_YEARS = 3  # the deviation of a brain's apparent age from its true one
-_VENTRICLES_MM, _VENTRICLES_REACH_MM = np.array([0, -12, 14]), np.array([22, 38, 20])
+_VENTRICLES_MM, _VENTRICLES_REACH_MM = np.array([0, -10, 16]), np.array([30, 42, 14])
+_WIDENING_MM = 7  # of the ventricles' walls, over the whole range of ages
+_CSF = 0.2
 _CENTRE_MM = np.array([0, -18, 10])
 
 
 @dataclass(frozen=True)
 class Template:
-    """Maps at 2 mm, each from 0 to 1."""
+    """Maps at 2 mm. The first three run from 0 to 1."""
 
     t1: Field
     grey: Field
     white: Field
+    ventricle_distance_mm: Field
     to_voxels: Field
 
     @classmethod
@@ -36,7 +40,13 @@ class Template:
         t1, grey, white = (
             ndimage.uniform_filter(image.get_fdata(dtype=np.float32), 3)[::2, ::2, ::2] for image in images
         )
-        return cls(t1, grey, white, np.linalg.inv(images[0].affine @ np.diag([2, 2, 2, 1])))
+        affine = images[0].affine @ np.diag([2, 2, 2, 1])
+        outward = (
+            apply_affine(affine, np.moveaxis(np.indices(t1.shape), 0, -1)) - _VENTRICLES_MM
+        ) / _VENTRICLES_REACH_MM
+        ventricles = (np.square(outward).sum(-1) < 1) & (grey + white < 0.3)
+        distance = np.asarray(ndimage.distance_transform_edt(~ventricles, sampling=2), np.float32)
+        return cls(t1, grey, white, distance, np.linalg.inv(affine))
 
 
 def smooth_noise(shape: tuple[int, ...], rng: np.random.Generator, knots: int = 5) -> Field:
@@ -53,12 +63,10 @@ def synthetic_brain(template: Template, age: float, points_mm: Field, rng: np.ra
     wear = (age + rng.normal(0, _PACE_YEARS) - AGES[0]) / (AGES[1] - AGES[0])
     thinning = 0.45 * wear * template.grey * (1 - template.white) * (1.3 - template.grey)
     tissue = template.t1 * (1 - thinning - 0.08 * wear * template.white)
+    tissue += (_CSF - tissue) * np.clip((_WIDENING_MM * wear - template.ventricle_distance_mm) / 2 + 0.5, 0, 1)
 
     pose = Rotation.from_rotvec(rng.normal(0, 0.04, 3)).as_matrix() * rng.normal(1, 0.03, 3)
     points = (points_mm - _CENTRE_MM) @ pose + _CENTRE_MM + rng.normal(0, 3, 3)
     points += 1.5 * np.stack([smooth_noise(points.shape[:3], rng) for _ in range(3)], axis=-1)
-    # Sampling nearer to the ventricles' middle makes them look larger.
-    outward = points - _VENTRICLES_MM
-    points -= 0.5 * wear * outward * np.exp(-0.5 * np.square(outward / _VENTRICLES_REACH_MM).sum(-1, keepdims=True))
-    voxels = points @ template.to_voxels[:3, :3].T + template.to_voxels[:3, 3]
+    voxels = apply_affine(template.to_voxels, points)
     return np.asarray(ndimage.map_coordinates(tissue, np.moveaxis(voxels, -1, 0), order=1)).clip(0)

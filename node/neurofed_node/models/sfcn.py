@@ -8,17 +8,10 @@ _WIDTHS = (1, 16, 32, 64, 128)
 _FEATURES = 64
 
 
-class SFCN(nn.Sequential):
+def sfcn() -> nn.Sequential:
     """Four blocks of convolution, BatchNorm, pooling and ReLU; then a 1×1×1 block, the average, and a linear layer."""
-
-    def __init__(self) -> None:
-        layers: list[nn.Module] = []
-        for narrow, wide in pairwise(_WIDTHS):
-            layers += [
-                nn.Conv3d(narrow, wide, 3, padding=1, bias=False),
-                nn.BatchNorm3d(wide),
-                nn.MaxPool3d(2),
-                nn.ReLU(),
-            ]
-        layers += [nn.Conv3d(_WIDTHS[-1], _FEATURES, 1, bias=False), nn.BatchNorm3d(_FEATURES), nn.ReLU()]
-        super().__init__(*layers, nn.AdaptiveAvgPool3d(1), nn.Flatten(), nn.Linear(_FEATURES, 1))
+    layers: list[nn.Module] = []
+    for narrow, wide in pairwise(_WIDTHS):
+        layers += [nn.Conv3d(narrow, wide, 3, padding=1, bias=False), nn.BatchNorm3d(wide), nn.MaxPool3d(2), nn.ReLU()]
+    layers += [nn.Conv3d(_WIDTHS[-1], _FEATURES, 1, bias=False), nn.BatchNorm3d(_FEATURES), nn.ReLU()]
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool3d(1), nn.Flatten(), nn.Linear(_FEATURES, 1))

@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 _BATCHES_AHEAD = 2
+_LOG_GAMMA = 0.3  # exponents from 0.74 to 1.35
+_VOLUME = (1, 2, 3, 4)
 
 
 def shuffled(count: int, batch_size: int, rng: np.random.Generator) -> NDArray[np.int64]:
@@ -38,11 +40,19 @@ def load(batches: Iterable[Sequence[Path]], device: torch.device) -> Iterator[Te
 
 
 def augment(batch: Tensor, reach: int, rng: np.random.Generator) -> Tensor:
-    """Flip half the scans left to right, and shift each by up to `reach` voxels along every axis."""
+    """Flip half the scans left to right, shift each by up to `reach` voxels, and vary its contrast.
+
+    A site has few scanners, so without the last the model would never learn to ignore contrast.
+    """
     width, depth, height = batch.shape[2:]
-    moved = []
-    for scan in torch.nn.functional.pad(batch, (reach,) * 6, mode="replicate"):
+    padded = torch.nn.functional.pad(batch - batch.amin(_VOLUME, keepdim=True), (reach,) * 6, mode="replicate")
+    changed = []
+    for scan in padded:
         x, y, z = rng.integers(2 * reach + 1, size=3).tolist()
-        shifted = scan[:, x : x + width, y : y + depth, z : z + height]
-        moved.append(shifted.flip(1) if rng.random() < 0.5 else shifted)
-    return torch.stack(moved)
+        shifted = scan[:, x : x + width, y : y + depth, z : z + height] ** math.exp(
+            rng.uniform(-_LOG_GAMMA, _LOG_GAMMA)
+        )
+        changed.append(shifted.flip(1) if rng.random() < 0.5 else shifted)
+    batch = torch.stack(changed)
+    spread, mean = torch.std_mean(batch, _VOLUME, keepdim=True)
+    return batch.sub_(mean).div_(spread.clamp_min(1e-6))

@@ -72,6 +72,10 @@ class Trainer(Predictor):
         reach = max(1, round(_SHIFT_MM / self.plan.input.voxel_mm))
         self._optimiser.param_groups[0]["lr"] = learning_rate
         self.network.train()
+        for layer in self.network.modules():
+            if isinstance(layer, torch.nn.BatchNorm3d):
+                # In a round of few steps, the usual 0.1 would leave the statistics describing earlier rounds' weights.
+                layer.momentum = max(0.1, 1 / len(order))
         total = torch.zeros((), device=device)  # read once, at the end, so that no step waits for the GPU
         for step, scans in enumerate(batches.load(([volumes[index] for index in row] for row in order), device)):
             total += self.gradients(batches.augment(scans, reach, rng) if recipe.augment else scans, wanted[step])

@@ -1,0 +1,1 @@
+"""What the tests share: small datasets, scripted sites, and federations of real processes."""

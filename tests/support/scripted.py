@@ -1,0 +1,106 @@
+"""A site whose training is arithmetic, run by the real agent and worker. It needs no torch and no scans.
+
+Its `data` folder holds script.json, which says what it adds to the weights, and how it misbehaves under
+which plan name. It lists each task that it does in done.txt.
+"""
+
+import json
+import os
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+from neurofed_common.tensors import Tensors
+from neurofed_common.v1 import node_pb2
+from neurofed_common.v1.task_pb2 import Result
+
+HUGE_COUNTER = 2**60 + 1  # float64 cannot hold it
+WIDE = 700_000  # three chunks
+
+
+def first_weights():
+    return {
+        "weight": np.arange(6, dtype=np.float32).reshape(2, 3),
+        "wide": np.linspace(-1, 1, WIDE, dtype=np.float32),
+        "batches": np.array(0, np.int64),
+        "constant": np.array([HUGE_COUNTER], np.int64),
+    }
+
+
+class ScriptedSite:
+    device = node_pb2.DEVICE_CPU
+
+    def __init__(self, settings):
+        self.folder = settings.data
+        self.script = json.loads((self.folder / "script.json").read_text())
+
+    def perform(self, job):
+        kind, scans = job.task.WhichOneof("kind"), self.script["scans"]
+        number = getattr(getattr(job.task, kind), "round", 0)
+        with (self.folder / "done.txt").open("a") as done:
+            done.write(f"{job.plan.name} {kind} {number}\n")
+        count = {"people": scans, "scans": scans}
+        if kind == "prepare":
+            return Result(
+                cohort={"train": count, "validation": count, "test": count, "label": {"mean": 50, "sd": 10}}
+            ), None
+        if kind == "initialise":
+            return Result(), Tensors.pack(first_weights())
+        weights = {name: array.copy() for name, array in job.model.arrays().items()}
+        if kind == "train":
+            weights["weight"] += self.script["adds"]
+            weights["wide"] += self.script["adds"]
+            weights["batches"] += self.script["adds"]
+            result = Result(training={"scans": scans, "mae": 1})
+            if number == 2 and self.script.get("faulty"):
+                self.misbehave(job.plan.name, weights, result)
+            update = Tensors.pack(weights)
+            if number == 2 and self.script.get("faulty") and job.plan.name == "digest":
+                update.manifest.digest = "0" * 64
+            return result, update
+        # The error falls as the first weight grows, except under the name "dip", where it is lowest at 10.
+        first = float(weights["weight"][0, 0])
+        return Result(
+            score={"count": count, "mae": abs(first - 10) if job.plan.name == "dip" else 100 / (1 + first)}
+        ), None
+
+    def misbehave(self, how, weights, result):
+        match how:
+            case "nan":
+                weights["wide"][-1] = np.nan
+            case "infinity":
+                weights["weight"][1, 1] = np.inf
+            case "shape":
+                weights["weight"] = np.ones(1, np.float32)
+            case "dtype":
+                weights["batches"] = weights["batches"].astype(np.float32)
+            case "extra":
+                weights["intruder"] = np.ones(1, np.float32)
+            case "missing":
+                del weights["wide"]
+            case "figure":
+                result.training.mae = float("nan")
+            case "exception":
+                raise KeyError("sub-SECRET")
+            case "crash":
+                os._exit(9)
+            case "crash-once" if not (self.folder / "crashed").exists():
+                (self.folder / "crashed").touch()
+                os._exit(9)
+            case "stall":
+                while not (self.folder / "go").exists():
+                    time.sleep(0.02)
+
+
+if __name__ == "__main__":
+    from neurofed.servers import until_stopped
+    from neurofed_common.logs import configure_logs
+    from neurofed_node.server import serve
+    from neurofed_node.settings import SiteSettings
+
+    folder = Path(sys.argv[1])
+    configure_logs("text")
+    settings = SiteSettings(data=folder, state=folder / "state", labels=(), min_subjects=5)
+    until_stopped(serve(settings, folder / "invitation", performer="support.scripted:ScriptedSite"))

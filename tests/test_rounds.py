@@ -1,0 +1,162 @@
+"""The coordinator's rounds, over real processes and mutual TLS, with scripted sites."""
+
+import csv
+import json
+import signal
+import subprocess
+import urllib.error
+
+import numpy as np
+import pytest
+import yaml
+from prometheus_client.parser import text_string_to_metric_families
+from safetensors.numpy import load_file
+
+import neurofed
+from support.datasets import plan
+from support.federation import ENVIRONMENT, NEUROFED, cli, wait_for
+from support.scripted import HUGE_COUNTER, first_weights
+
+
+def train(federation, out, **keys):
+    return neurofed.run(plan(**keys), out=out, state=federation.state, progress=False)
+
+
+def test_the_aggregate_is_the_weighted_mean_with_integers_intact(scripted, tmp_path):
+    result = train(scripted, tmp_path, rounds=1)
+
+    model = load_file(tmp_path / "model.safetensors")
+    np.testing.assert_array_equal(model["weight"], np.float32([[4.6, 5.6, 6.6], [7.6, 8.6, 9.6]]))
+    np.testing.assert_allclose(model["wide"], first_weights()["wide"] + 4.6, rtol=2e-7)
+    assert (model["batches"].dtype, model["batches"].shape, model["batches"]) == (np.int64, (), 5)
+    assert model["constant"].tolist() == [HUGE_COUNTER]
+    size = sum(array.nbytes for array in model.values())
+    # Up: the first weights and three updates. Down: two models to each site, the second of them only once.
+    assert (result.traffic.bytes_up, result.traffic.bytes_down) == (4 * size, 6 * size)
+
+
+def test_training_stops_early_and_the_best_model_is_the_one_tested(scripted, tmp_path):
+    result = train(scripted, tmp_path, name="dip", rounds=20, training={"patience": 3})
+
+    assert (result.status, result.rounds, result.best_round) == ("completed", 5, 2)
+    assert load_file(tmp_path / "model.safetensors")["weight"][0, 0] == pytest.approx(9.2)
+    assert (result.test.n, result.test.mae) == (100, pytest.approx(0.8))
+    with (tmp_path / "history.csv").open() as file:
+        assert [float(row["validation_mae"]) for row in csv.DictReader(file)] == [5.4, 0.8, 3.8, 8.4, 13]
+    assert [path.name for path in scripted.state.glob(f"checkpoints/{result.run}*")] == [f"{result.run}.2.safetensors"]
+    assert not list(scripted.state.glob("spool/*"))
+    wait_for(lambda: not list(scripted.folder.glob("a/state/runs/*")))
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ("nan", 'tensor "wide" has a non-finite value'),
+        ("infinity", 'tensor "weight" has a non-finite value'),
+        ("shape", 'tensor "weight" has shape (1,), not (2, 3)'),
+        ("dtype", 'tensor "batches" has dtype float32, not int64'),
+        ("extra", 'tensor "intruder" is not in the model'),
+        ("missing", 'tensor "wide" is missing'),
+        ("digest", "the tensors do not match their digest"),
+        ("figure", 'its "mae" is nan'),
+    ],
+)
+def test_a_bad_update_is_refused_by_name_and_never_touches_the_model(scripted, tmp_path, fault, cause):
+    with pytest.raises(neurofed.NeuroFedError) as refusal:
+        train(scripted, tmp_path, name=fault, rounds=3)
+
+    assert f'site "c" was refused: {cause}' in str(refusal.value)
+    result = json.loads((tmp_path / "result.json").read_text())
+    assert (result["status"], result["rounds"], result["test"]) == ("failed", 1, None)
+    assert load_file(tmp_path / "model.safetensors")["weight"][0, 0] == np.float32(4.6)
+
+
+def test_an_error_at_a_site_travels_as_a_code_and_its_detail_stays_there(scripted, tmp_path):
+    with pytest.raises(neurofed.NeuroFedError, match='Site "c" met an unexpected error') as failure:
+        train(scripted, tmp_path, name="exception")
+
+    assert "sub-SECRET" in scripted.log("c")
+    assert "SECRET" not in str(failure.value) + scripted.log("coordinator")
+
+
+def test_a_crashed_worker_is_replaced_without_dropping_the_link(scripted, tmp_path):
+    assert train(scripted, tmp_path / "once", name="crash-once").rounds == 2
+    with pytest.raises(neurofed.NeuroFedError, match='Site "c" lost its training process'):
+        train(scripted, tmp_path / "always", name="crash")
+
+    assert scripted.log("coordinator").count('Site "c" is online') == 1
+
+
+def test_runs_queue_in_order_and_can_be_cancelled(scripted, tmp_path):
+    state = scripted.state
+    stalled, dropped, last = (neurofed.submit(plan(name=name), state=state) for name in ("stall", "dropped", "last"))
+    wait_for(lambda: "train 2" in scripted.tasks_done("c", "stall"))
+    assert [run.status for run in neurofed.runs(state=state)[-3:]] == ["running", "queued", "queued"]
+
+    neurofed.cancel(dropped, state=state)
+    neurofed.cancel("stall", state=state)
+
+    assert neurofed.watch(state=state, progress=False).run == last
+    assert [run.status for run in neurofed.runs(state=state)[-3:]] == ["cancelled", "cancelled", "completed"]
+    assert scripted.tasks_done("a", "dropped") == []
+    assert neurofed.fetch(stalled, out=tmp_path, state=state).rounds == 1
+    with pytest.raises(neurofed.NeuroFedError, match="no finished round"):
+        neurofed.fetch(dropped, out=tmp_path / "none", state=state)
+    with pytest.raises(neurofed.NeuroFedError, match="ended already"):
+        neurofed.cancel(last, state=state)
+
+
+def test_ctrl_c_only_detaches(scripted, tmp_path):
+    (tmp_path / "plan.yaml").write_text(yaml.safe_dump(plan(name="stall")))
+    command = [*NEUROFED, "run", tmp_path / "plan.yaml", "--out", tmp_path / "out", "--state", scripted.state]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=ENVIRONMENT) as process:
+        progress = next(line for line in process.stderr if line.startswith("Round 1/2"))
+        process.send_signal(signal.SIGINT)
+        assert "goes on" in process.stderr.read()
+    assert process.returncode == 130
+    assert "left" in progress
+
+    (scripted.folder / "c" / "go").touch()
+    watched = cli("watch", "--out", tmp_path / "out", "--state", scripted.state)
+    (scripted.folder / "c" / "go").unlink()
+    assert watched.returncode == 0, watched.stderr
+    assert json.loads((tmp_path / "out" / "result.json").read_text())["status"] == "completed"
+
+
+def test_a_plan_can_name_its_sites(scripted, tmp_path):
+    assert list(train(scripted, tmp_path, sites=["b", "a"], rounds=1).sites) == ["a", "b"]
+    assert load_file(tmp_path / "model.safetensors")["weight"][0, 0] == 2.5
+    with pytest.raises(neurofed.NeuroFedError, match='"bb", which is not a member. Did you mean "b"'):
+        neurofed.submit(plan(sites=["bb"]), state=scripted.state)
+
+
+def test_results_never_replace_another_runs_unasked(scripted, tmp_path):
+    first = train(scripted, tmp_path, rounds=1)
+    with pytest.raises(neurofed.NeuroFedError, match="--overwrite"):
+        train(scripted, tmp_path, rounds=1)
+
+    assert neurofed.runs(state=scripted.state)[-1].id == first.run
+    assert neurofed.fetch(first.run, out=tmp_path, state=scripted.state) == first
+
+
+def test_names_stay_text_in_the_report(scripted, tmp_path):
+    train(scripted, tmp_path, name="<script>alert(1)</script>", label="$x^$<b>", rounds=1)
+
+    report = (tmp_path / "report.html").read_text()
+    assert "<script>" not in report
+    assert "<b>" not in report
+    assert "&lt;script&gt;" in report
+    assert "Mean absolute error in $x^$&lt;b&gt;" in report
+
+
+def test_metrics_and_health(scripted, tmp_path):
+    result = train(scripted, tmp_path, rounds=3)
+
+    families = text_string_to_metric_families(scripted.http("/metrics"))
+    samples = {(sample.name, *sample.labels.values()): sample.value for family in families for sample in family.samples}
+    assert samples["neurofed_run_rounds_finished", result.run] == 3
+    assert samples["neurofed_run_validation_mae", result.run] == pytest.approx(100 / 14.8)
+    assert samples["neurofed_site_online", "a"] == 1
+    assert scripted.http("/healthz") == scripted.http("/readyz") == "ok\n"
+    with pytest.raises(urllib.error.HTTPError, match="404"):
+        scripted.http("/owner.json")

@@ -1,0 +1,113 @@
+"""The networks, and the fast paths against plain float32. With a GPU, the CUDA path is tested too."""
+
+import numpy as np
+import pytest
+import torch
+from monai.networks.nets import DenseNet121
+from torch import nn
+
+from neurofed_common.plan import parse_plan
+from neurofed_common.tensors import TensorError
+from neurofed_node.training import batches
+from neurofed_node.training.precision import Compute
+from neurofed_node.training.trainer import Trainer
+from support.datasets import head, plan
+
+CPU, CUDA = torch.device("cpu"), torch.device("cuda")
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+MIXED = [
+    pytest.param(Compute(CPU, torch.bfloat16), id="cpu-bfloat16"),
+    pytest.param(Compute(CUDA, torch.bfloat16), id="cuda-bfloat16", marks=needs_gpu),
+    pytest.param(Compute(CUDA, torch.float16), id="cuda-float16", marks=needs_gpu),
+]
+PLAIN = [pytest.param(Compute(CPU, None), id="cpu"), pytest.param(Compute(CUDA, None), id="cuda", marks=needs_gpu)]
+DENSENET = parse_plan(plan(model="densenet121", input={"modality": "T1w", "shape": [32, 32, 32]}))
+
+
+def quiet(_):
+    pass
+
+
+@pytest.fixture(scope="module")
+def cached(tmp_path_factory):
+    """Volumes, and the standardised ages that they show."""
+    folder, ages = tmp_path_factory.mktemp("volumes"), np.linspace(20, 80, 20)
+    for index, age in enumerate(ages):
+        np.save(folder / f"{index:02}.npy", (head(age, index) / 40 - 0.5).astype(np.float16))
+    return sorted(folder.iterdir()), (ages - 50) / 18
+
+
+@pytest.mark.parametrize("compute", PLAIN)
+def test_densenet121_is_monais_and_its_weights_give_the_same_output_there(compute, tmp_path):
+    trainer, plain = Trainer(DENSENET, compute), DenseNet121(spatial_dims=3, in_channels=1, out_channels=1).eval()
+    weights = trainer.weights().arrays()
+    plain.load_state_dict({name: torch.from_numpy(array) for name, array in weights.items()})
+    scan = np.random.default_rng(0).normal(size=(33, 34, 32)).astype(np.float16)
+    np.save(tmp_path / "scan.npy", scan)
+
+    assert sum(parameter.numel() for parameter in plain.parameters()) == 11_243_649
+    assert (len(weights), sum(array.dtype == np.int64 for array in weights.values())) == (727, 121)
+    expected = plain(torch.from_numpy(scan).float()[None, None]).item()
+    assert trainer.predict([tmp_path / "scan.npy"], quiet) == pytest.approx(
+        [expected], rel=1e-2 if compute.on_gpu else 1e-4
+    )
+    with pytest.raises(TensorError):
+        trainer.load(Trainer(parse_plan(plan())).weights())
+
+
+@pytest.mark.parametrize("compute", MIXED)
+@pytest.mark.parametrize(
+    "shape", [(1, 1, 1), (2, 2, 2), (2, 5, 4), (4, 2, 5), (5, 4, 2), (3, 3, 3), (4, 4, 4), (8, 9, 8)], ids=str
+)
+def test_mixed_precision_gradients_match_float32_on_feature_maps_of_every_depth(compute, shape):
+    def gradients(compute):
+        torch.manual_seed(0)
+        layers = nn.Conv3d(1, 128, 1), nn.Conv3d(128, 32, 3, padding=1), nn.AdaptiveAvgPool3d(1), nn.Flatten()
+        network = compute.adapt(nn.Sequential(*layers, nn.Linear(32, 1)))
+        with compute.autocast():
+            output = network(torch.randn(4, 1, *shape).to(compute.device))
+        assert output.dtype == torch.float32
+        output.sum().backward()
+        return [parameter.grad.cpu() for parameter in network.parameters()]
+
+    for mixed, plain in zip(gradients(compute), gradients(Compute(CPU, None)), strict=True):
+        assert (mixed - plain).norm() < 0.03 * plain.norm()
+
+
+@pytest.mark.parametrize("compute", PLAIN + MIXED)
+def test_every_path_learns_and_follows_float32(compute, cached):
+    recipe = parse_plan(plan(training={"epochs": 4}))
+    trainer, reference = Trainer(recipe, compute), Trainer(recipe, Compute(CPU, None))
+    losses = [trainer.train(*cached, number, 1e-3, quiet) for number in (1, 2, 3)]
+
+    assert losses[0] == pytest.approx(reference.train(*cached, 1, 1e-3, quiet), rel=0.1)
+    assert losses[-1] < 0.6 * losses[0]
+    assert trainer.weights().arrays()["1.num_batches_tracked"] == 24
+    reference.load(trainer.weights())
+    np.testing.assert_allclose(trainer.predict(cached[0], quiet), reference.predict(cached[0], quiet), atol=0.05)
+
+
+def test_feature_maps_are_channels_last_after_the_one_channel_stem():
+    trainer = Trainer(parse_plan(plan()), Compute(CPU, None))
+    features = trainer.network[:2](torch.randn(2, 1, 16, 16, 16))
+    assert features.is_contiguous(memory_format=torch.channels_last_3d)
+
+
+def test_a_new_trainer_with_saved_moments_repeats_a_round_bit_for_bit(cached):
+    first, resumed, afresh = (Trainer(parse_plan(plan()), Compute(CPU, None)) for _ in range(3))
+    first.train(*cached, 1, 1e-3, quiet)
+    resumed.load_moments(first.moments())
+    weights = first.weights()
+    for trainer in (first, resumed, afresh):
+        trainer.load(weights)
+        trainer.train(*cached, 2, 1e-3, quiet)
+
+    assert first.weights().digest == resumed.weights().digest != afresh.weights().digest
+
+
+@pytest.mark.parametrize(("count", "size"), [(5, 10), (10, 10), (11, 10), (31, 10), (3, 2), (997, 64)])
+def test_an_epoch_has_every_scan_and_no_small_batch(count, size):
+    order = batches.shuffled(count, size, np.random.default_rng(0))
+    assert set(order.ravel()) == set(range(count))
+    assert 2 <= order.shape[1] <= size
+    assert order.size - count < len(order)
