@@ -1,6 +1,7 @@
 """Who gets in, and what each role may call, against a real coordinator."""
 
 import time
+from contextlib import suppress
 from datetime import timedelta
 
 import grpc
@@ -64,10 +65,9 @@ def test_each_role_reaches_its_own_methods_and_no_others(federation, role):
     with link.channel(credential) as channel:
         for method in METHODS:
             call = channel.stream_stream(f"/{method.containing_service.full_name}/{method.name}")(iter([b""]), **CALL)
-            try:
+            with suppress(grpc.RpcError):
                 list(call)
-            except grpc.RpcError as error:
-                assert error.code() in (grpc.StatusCode.PERMISSION_DENIED, grpc.StatusCode.FAILED_PRECONDITION)
+            assert call.code().name in ("OK", "PERMISSION_DENIED", "FAILED_PRECONDITION")
             if call.code() != grpc.StatusCode.PERMISSION_DENIED:
                 admitted.add(method.name)
     assert admitted == ALLOWED[role]

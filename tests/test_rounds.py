@@ -126,7 +126,7 @@ def test_ctrl_c_only_detaches(scripted, tmp_path):
 def test_a_plan_can_name_its_sites(scripted, tmp_path):
     assert list(train(scripted, tmp_path, sites=["b", "a"], rounds=1).sites) == ["a", "b"]
     assert load_file(tmp_path / "model.safetensors")["weight"][0, 0] == 2.5
-    with pytest.raises(neurofed.NeuroFedError, match='"bb", which is not a member. Did you mean "b"'):
+    with pytest.raises(neurofed.NeuroFedError, match=r'"bb", which is not a member\. Did you mean "b"'):
         neurofed.submit(plan(sites=["bb"]), state=scripted.state)
 
 

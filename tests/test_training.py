@@ -82,9 +82,17 @@ def test_every_path_learns_and_follows_float32(compute, cached):
 
     assert losses[0] == pytest.approx(reference.train(*cached, 1, 1e-3, quiet), rel=0.1)
     assert losses[-1] < 0.6 * losses[0]
-    assert trainer.weights().arrays()["1.num_batches_tracked"] == 24
     reference.load(trainer.weights())
     np.testing.assert_allclose(trainer.predict(cached[0], quiet), reference.predict(cached[0], quiet), atol=0.05)
+
+
+def test_the_statistics_sent_are_those_of_the_weights_sent(cached):
+    trainer = Trainer(parse_plan(plan()), Compute(CPU, None))
+    trainer.train(*cached, 1, 1e-2, quiet)
+
+    (scans,) = batches.load([cached[0]], CPU)
+    expected = trainer.network[0](scans).mean((0, 2, 3, 4)).detach()
+    np.testing.assert_allclose(trainer.weights().arrays()["1.running_mean"], expected, atol=1e-5)
 
 
 def test_feature_maps_are_channels_last_after_the_one_channel_stem():

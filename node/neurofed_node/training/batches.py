@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 _BATCHES_AHEAD = 2
-_LOG_GAMMA = 0.3  # exponents from 0.74 to 1.35
+_LOG_GAMMA = 0.15  # exponents from 0.86 to 1.16
 _VOLUME = (1, 2, 3, 4)
 
 

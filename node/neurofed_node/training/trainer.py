@@ -15,6 +15,7 @@ from neurofed_node.training.precision import Compute
 from neurofed_node.training.predictor import Predictor, Progress
 
 _SHIFT_MM = 4
+_STATISTICS_BATCHES = 4
 
 
 class Trainer(Predictor):
@@ -37,6 +38,7 @@ class Trainer(Predictor):
             self._moments |= {f"{name}.{kind}": moment for kind, moment in state.items()}
         # float16, on GPUs without bfloat16, would lose small gradients unless the loss is scaled.
         self._scaler = torch.amp.GradScaler(device.type, init_scale=2.0**10, enabled=self.compute.half == torch.float16)
+        self._batch_norms = [layer for layer in self.network.modules() if isinstance(layer, torch.nn.BatchNorm3d)]
         self._graphs: dict[torch.Size, graph.Backward] = {}
 
     def moments(self) -> Tensors:
@@ -72,14 +74,27 @@ class Trainer(Predictor):
         reach = max(1, round(_SHIFT_MM / self.plan.input.voxel_mm))
         self._optimiser.param_groups[0]["lr"] = learning_rate
         self.network.train()
-        for layer in self.network.modules():
-            if isinstance(layer, torch.nn.BatchNorm3d):
-                # In a round of few steps, the usual 0.1 would leave the statistics describing earlier rounds' weights.
-                layer.momentum = max(0.1, 1 / len(order))
         total = torch.zeros((), device=device)  # read once, at the end, so that no step waits for the GPU
         for step, scans in enumerate(batches.load(([volumes[index] for index in row] for row in order), device)):
             total += self.gradients(batches.augment(scans, reach, rng) if recipe.augment else scans, wanted[step])
             self._scaler.step(self._optimiser)
             self._scaler.update()
             progress((step + 1) / len(order))
+        self._measure_batch_statistics(
+            [
+                [volumes[index] for index in row]
+                for row in order[: min(_STATISTICS_BATCHES, len(order) // recipe.epochs)]
+            ]
+        )
         return total.item() / len(order)
+
+    def _measure_batch_statistics(self, groups: Sequence[Sequence[Path]]) -> None:
+        """BatchNorm's running averages describe earlier weights, which can shift every predicted age by decades.
+
+        So they are measured afresh with the weights that are sent.
+        """
+        with torch.no_grad(), self.compute.autocast():
+            for done, scans in enumerate(batches.load(groups, self.compute.device)):
+                for layer in self._batch_norms:
+                    layer.momentum = 1 / (done + 1)
+                self.network(scans)

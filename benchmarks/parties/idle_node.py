@@ -1,0 +1,40 @@
+"""A real agent and worker, with a trainer that changes one number."""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from neurofed_common.tensors import Tensors
+from neurofed_common.v1.node_pb2 import DEVICE_CPU
+from neurofed_common.v1.task_pb2 import Result
+
+COUNT = {"people": 100, "scans": 100}
+
+
+class IdleSite:
+    device = DEVICE_CPU
+
+    def __init__(self, settings):
+        self.weights = settings.data
+
+    def perform(self, job):
+        match job.task.WhichOneof("kind"):
+            case "prepare":
+                return Result(cohort={"train": COUNT, "label": {"mean": 50, "sd": 10}}), None
+            case "initialise":
+                return Result(), Tensors.pack(dict(np.load(self.weights)))
+            case "train":
+                job.model.payload[-4:].view(np.float32)[0] += 1
+                return Result(training={"scans": 100, "mae": 1}), job.model
+        return Result(score={"count": COUNT, "mae": 1}), None
+
+
+if __name__ == "__main__":
+    from neurofed.servers import until_stopped
+    from neurofed_node.server import serve
+    from neurofed_node.settings import SiteSettings
+
+    weights, state, invitation = sys.argv[1:]
+    settings = SiteSettings(data=Path(weights), state=Path(state), labels=(), min_subjects=5)
+    until_stopped(serve(settings, invitation, performer="idle_node:IdleSite"))
