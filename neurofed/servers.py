@@ -10,6 +10,7 @@ from pathlib import Path
 from neurofed import defaults
 from neurofed.defaults import StrPath
 from neurofed_common.address import Address
+from neurofed_common.allocator import tune_for_transfers
 from neurofed_common.errors import NeuroFedError
 from neurofed_common.logs import LogFormat, configure_logs
 
@@ -25,6 +26,7 @@ def until_stopped(serving: Coroutine[None, None, None]) -> None:
         with suppress(asyncio.CancelledError):
             await task
 
+    tune_for_transfers()
     asyncio.run(main())
 
 

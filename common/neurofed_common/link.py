@@ -14,11 +14,15 @@ METADATA = ((PROTOCOL_KEY, PROTOCOL_VERSION),)
 CALL_SECONDS = 20  # for calls that move no payload
 
 _KEEPALIVE_MS = 20_000  # under the shortest idle limit of common NATs and load balancers
+_WINDOW_BYTES = 2 * 2**20  # enough for 400 Mbit/s at a round trip of 40 ms
 _SHARED_OPTIONS: list[tuple[str, Any]] = [
     ("grpc.keepalive_time_ms", _KEEPALIVE_MS),
     ("grpc.keepalive_timeout_ms", 60_000),  # a ping can queue behind chunks on a slow link
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.max_pings_without_data", 0),
+    # A fixed window. gRPC's own grows until each site has tens of megabytes waiting in the coordinator's memory.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", _WINDOW_BYTES),
 ]
 SERVER_OPTIONS = [
     *_SHARED_OPTIONS,

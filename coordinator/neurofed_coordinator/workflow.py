@@ -27,16 +27,21 @@ async def train(federation: Federation, plan: Plan, store: RunStore) -> None:
         model = await _begin(federation, plan, store)
 
     progress = schedule.replay([scores.validation_mae(earlier) for earlier in store.rounds(run.id)])
+    clock = time.monotonic()
     while not progress.finished(plan):
         model, finished = await _round(federation, store, model, progress.rounds + 1, progress.learning_rate(plan))
+        finished.seconds = time.monotonic() - clock  # since the last reading, so that no time goes uncounted
+        clock += finished.seconds
         progress = progress.after(scores.validation_mae(finished))
         run.finished_rounds, run.best_round = progress.rounds, progress.best_round
         store.save(run, finished)
         await asyncio.to_thread(store.prune, run)
         log.info("Run %s finished round %d of %d.", run.id, finished.number, plan.rounds)
 
-    best = await asyncio.to_thread(store.load_checkpoint, run.id, run.best_round)
-    for site, score in _released(await federation.ask(Task(test=Task.Test(scale=run.scale)), best)).items():
+    if run.best_round != run.finished_rounds:
+        del model  # first, so that two are not in memory at once
+        model = await asyncio.to_thread(store.load_checkpoint, run.id, run.best_round)
+    for site, score in _released(await federation.ask(Task(test=Task.Test(scale=run.scale)), model)).items():
         run.tests[site].CopyFrom(score)
 
 
@@ -60,7 +65,7 @@ async def _begin(federation: Federation, plan: Plan, store: RunStore) -> Tensors
 async def _round(
     federation: Federation, store: RunStore, model: Tensors, number: int, learning_rate: float
 ) -> tuple[Tensors, Round]:
-    run, started = federation.run, time.monotonic()
+    run = federation.run
     sizes = {site: cohort.train.scans for site, cohort in run.cohorts.items()}
     task = Task(train=Task.Train(round=number, learning_rate=learning_rate, scale=run.scale))
     model, trained = await federation.mean(task, model, sizes)
@@ -72,7 +77,6 @@ async def _round(
     return model, Round(
         number=number,
         learning_rate=learning_rate,
-        seconds=time.monotonic() - started,
         training={site: result.training for site, result in trained.items()},
         validation=_released(validated),
     )

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+from neurofed_common.allocator import tune_for_training
 from neurofed_common.errors import SiteError
 from neurofed_common.tensors import TensorError, Tensors
 from neurofed_common.v1 import node_pb2, task_pb2
@@ -15,7 +16,6 @@ from neurofed_node import release
 from neurofed_node.datasets.cohort import Cohort, Example, frozen_cohort
 from neurofed_node.datasets.splits import Part
 from neurofed_node.settings import SiteSettings
-from neurofed_node.training.host import dedicate_process
 from neurofed_node.training.precision import Compute
 from neurofed_node.training.trainer import Trainer
 from neurofed_node.worker.job import Job
@@ -27,7 +27,9 @@ class Site:
     """Keeps the cohort and the network warm. A worker process serves one run, so neither goes stale."""
 
     def __init__(self, settings: SiteSettings) -> None:
-        dedicate_process(settings.threads)
+        tune_for_training()
+        if settings.threads:
+            torch.set_num_threads(settings.threads)
         compute = Compute.best()
         log.info("Ready to train on %s.", compute)
         self.device = node_pb2.DEVICE_CUDA if compute.on_gpu else node_pb2.DEVICE_CPU
