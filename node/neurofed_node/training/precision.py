@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Self
 
 import torch
@@ -40,8 +41,20 @@ class Compute:
         """Move a network here and make it fast. Its weights keep their names, shapes and dtype."""
         network.to(self.device, memory_format=torch.channels_last_3d)  # type: ignore[call-overload]
         convolutions = [layer for layer in network.modules() if isinstance(layer, nn.Conv3d)]
-        # With one channel both layouts look alike, so the stem's output would fall back to channels-first.
-        convolutions[0].register_forward_hook(lambda _, __, out: out.contiguous(memory_format=torch.channels_last_3d))
+        # Two kinds of layer fall back to channels-first, and would take all that follow with them: the
+        # stem, since with one channel both layouts look alike, and 3D average pooling.
+        pools = [layer for layer in network.modules() if isinstance(layer, nn.AvgPool3d | nn.AdaptiveAvgPool3d)]
+        for layer in (convolutions[0], *pools):
+            layer.register_forward_hook(_stay_channels_last)
+        if not self.on_gpu:
+            for layer in convolutions:
+                if (layer.kernel_size, layer.stride, layer.padding, layer.groups) == (
+                    (1, 1, 1),
+                    (1, 1, 1),
+                    (0, 0, 0),
+                    1,
+                ):
+                    layer.forward = partial(_pointwise, layer)  # type: ignore[method-assign]
         if self.half:
             # Half precision would round a predicted age to a third of a year.
             _in_float32([layer for layer in network.modules() if isinstance(layer, nn.Linear)][-1], lambda _: True)
@@ -50,6 +63,21 @@ class Compute:
             for layer in convolutions:
                 _in_float32(layer, lambda features: min(features.shape[2:]) <= _THIN)
         return network
+
+
+def _channels_last(features: Tensor) -> Tensor:
+    return features.contiguous(memory_format=torch.channels_last_3d)
+
+
+def _stay_channels_last(_: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+    if inputs[0].requires_grad:
+        inputs[0].register_hook(_channels_last)
+    return _channels_last(output)
+
+
+def _pointwise(layer: nn.Conv3d, features: Tensor) -> Tensor:
+    """A 1×1×1 convolution as a matrix product. The CPU's own takes a slow, channels-first path."""
+    return nn.functional.linear(features.movedim(1, -1), layer.weight.flatten(1), layer.bias).movedim(-1, 1)
 
 
 def _in_float32(layer: nn.Module, when: Callable[[Tensor], bool]) -> None:
