@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import sys
 from asyncio.subprocess import PIPE, Process
 from contextlib import suppress
@@ -15,6 +16,8 @@ from neurofed_node.worker.frames import HEADER, KINDS, frame
 log = logging.getLogger(__name__)
 
 ATTEMPTS = 3
+# Idle OpenMP threads spin for milliseconds by default, which halves the speed on cores that are shared.
+_ENVIRONMENT = {"GOMP_SPINCOUNT": "1000"}
 
 
 class Worker:
@@ -31,7 +34,12 @@ class Worker:
         await self.stop()
         # In a session of its own, so that Ctrl-C reaches the agent alone.
         self._process = await asyncio.create_subprocess_exec(
-            sys.executable, *self._arguments, stdin=PIPE, stdout=PIPE, start_new_session=True
+            sys.executable,
+            *self._arguments,
+            stdin=PIPE,
+            stdout=PIPE,
+            env=_ENVIRONMENT | dict(os.environ),
+            start_new_session=True,
         )
         self._answers = asyncio.Queue()
         self._reader = asyncio.create_task(self._read(self._process, self._answers))
