@@ -91,8 +91,6 @@ class Step:
             self.fail(NeuroFedError(explain(site, result.failure)))
             return Receipt(verdict=node_pb2.VERDICT_ACCEPTED)
         try:
-            result.DiscardUnknownFields()
-            _check_result(self.assignment.task, result)
             if self._spools is None:
                 return self._accept(site, result)
             self._uploads[site] = _Upload(result, self._spool(site, manifest or Manifest(), self._spools))
@@ -138,6 +136,8 @@ class Step:
         return self._accept(site, upload.result)
 
     def _accept(self, site: str, result: Result) -> Receipt:
+        result.DiscardUnknownFields()
+        _check_result(self.assignment.task, result)  # after the tensors, since a refusal that names one says more
         self.results[site] = result
         self.waiting_for.remove(site)
         if not self.waiting_for:

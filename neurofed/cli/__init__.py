@@ -1,5 +1,6 @@
 """The `neurofed` command. Each subcommand calls the Python function of the same name."""
 
+import io
 import sys
 from importlib.metadata import version
 from typing import Annotated
@@ -47,6 +48,8 @@ def _top(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # names have accents, whatever the locale
     try:
         app(prog_name="neurofed")
     except NeuroFedError as error:
