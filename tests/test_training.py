@@ -95,6 +95,21 @@ def test_the_statistics_sent_are_those_of_the_weights_sent(cached):
     np.testing.assert_allclose(trainer.weights().arrays()["1.running_mean"], expected, atol=1e-5)
 
 
+def test_a_batch_taken_in_pieces_gives_the_gradient_of_the_whole(cached, monkeypatch):
+    trainer, (scans,) = Trainer(parse_plan(plan()), Compute(CPU, None)), batches.load([cached[0][:7]], CPU)
+    trainer.network.eval()  # so that BatchNorm does not depend on the piece
+    sizes = []
+    trainer.network.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
+
+    def outcome():
+        return trainer.gradients(scans, torch.linspace(-1, 1, 7)), [p.grad for p in trainer.network.parameters()]
+
+    whole = outcome()
+    monkeypatch.setattr("neurofed_node.training.trainer._CPU_VOXELS", 1)
+    torch.testing.assert_close(outcome(), whole)
+    assert sizes == [7, 3, 2, 2]
+
+
 def test_feature_maps_are_channels_last_after_the_one_channel_stem():
     trainer = Trainer(parse_plan(plan()), Compute(CPU, None))
     features = trainer.network[:2](torch.randn(2, 1, 16, 16, 16))

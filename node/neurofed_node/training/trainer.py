@@ -1,5 +1,6 @@
 """One site's training in one round."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -16,6 +17,8 @@ from neurofed_node.training.predictor import Predictor, Progress
 
 _SHIFT_MM = 4
 _STATISTICS_BATCHES = 4
+# A CPU gains no speed from more at once, and DenseNet121 needs about 5 GB for these: five scans of 130³.
+_CPU_VOXELS = 11_000_000
 
 
 class Trainer(Predictor):
@@ -49,10 +52,14 @@ class Trainer(Predictor):
 
     def _backward(self, scans: Tensor, targets: Tensor) -> Tensor:
         self.network.zero_grad()
-        with self.compute.autocast():
-            loss = torch.nn.functional.l1_loss(self.network(scans)[:, 0], targets)
-        self._scaler.scale(loss).backward()
-        return loss.detach()
+        pieces = 1 if self.compute.on_gpu else min(math.ceil(scans.numel() / _CPU_VOXELS), max(1, len(scans) // 2))
+        losses = []
+        for piece, wanted in zip(scans.tensor_split(pieces), targets.tensor_split(pieces), strict=True):
+            with self.compute.autocast():
+                loss = (self.network(piece)[:, 0] - wanted).abs().sum() / len(scans)
+            self._scaler.scale(loss).backward()
+            losses.append(loss.detach())
+        return torch.stack(losses).sum()
 
     def gradients(self, scans: Tensor, targets: Tensor) -> Tensor:
         """Set every parameter's gradient for one batch, and return its loss."""
