@@ -83,7 +83,9 @@ def test_every_path_learns_and_follows_float32(compute, cached):
     assert losses[0] == pytest.approx(reference.train(*cached, 1, 1e-3, quiet), rel=0.1)
     assert losses[-1] < 0.6 * losses[0]
     reference.load(trainer.weights())
-    np.testing.assert_allclose(trainer.predict(cached[0], quiet), reference.predict(cached[0], quiet), atol=0.05)
+    np.testing.assert_allclose(
+        trainer.predict(cached[0], quiet), reference.predict(cached[0], quiet), atol=0.02 if compute.on_gpu else 1e-5
+    )
 
 
 def test_the_statistics_sent_are_those_of_the_weights_sent(cached):

@@ -33,11 +33,11 @@ class Predictor:
         into_torch(weights, self._state, self.compute.device)
 
     def predict(self, volumes: Sequence[Path], progress: Progress) -> NDArray[np.float64]:
-        """Standardised predictions, one for each cached volume."""
+        """Standardised predictions, one for each cached volume. In float32: bfloat16 shifts ages by half a year."""
         size, outputs = self.plan.training.batch_size, []
         groups = [volumes[first : first + size] for first in range(0, len(volumes), size)]
         self.network.eval()
-        with torch.no_grad(), self.compute.autocast():
+        with torch.no_grad():
             for scans in batches.load(groups, self.compute.device):
                 outputs.append(self.network(scans)[:, 0])
                 progress(len(outputs) / len(groups))

@@ -98,9 +98,9 @@ class Trainer(Predictor):
     def _measure_batch_statistics(self, groups: Sequence[Sequence[Path]]) -> None:
         """BatchNorm's running averages describe earlier weights, which can shift every predicted age by decades.
 
-        So they are measured afresh with the weights that are sent.
+        So they are measured afresh with the weights that are sent, in float32 as predictions are.
         """
-        with torch.no_grad(), self.compute.autocast():
+        with torch.no_grad():
             for done, scans in enumerate(batches.load(groups, self.compute.device)):
                 for layer in self._batch_norms:
                     layer.momentum = 1 / (done + 1)
