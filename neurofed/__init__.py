@@ -9,7 +9,7 @@ os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 
 if TYPE_CHECKING:
     from neurofed.control import cancel, fetch, invite, login, revoke, run, runs, sites, submit, watch
-    from neurofed.demonstration import demo
+    from neurofed.demonstration import demo, demo_sites
     from neurofed.local_federation import local
     from neurofed.prediction import predict
     from neurofed.results import RunResult
@@ -24,6 +24,7 @@ __all__ = [
     "cancel",
     "coordinator",
     "demo",
+    "demo_sites",
     "fetch",
     "invite",
     "local",
@@ -45,6 +46,7 @@ _HOMES = {
     "RunResult": "neurofed.results",
     "coordinator": "neurofed.servers",
     "demo": "neurofed.demonstration",
+    "demo_sites": "neurofed.demonstration",
     "local": "neurofed.local_federation",
     "node": "neurofed.servers",
     "predict": "neurofed.prediction",

@@ -22,10 +22,14 @@ PLAN = {
 }
 
 
+def demo_sites(out: StrPath = defaults.DEMO_OUT) -> dict[str, Path]:
+    """Write the three synthetic sites into `out`/synthetic-sites, and return their folders by name."""
+    log.info("Generating three synthetic sites of %d people each.", PEOPLE_PER_SITE)
+    return write_sites(Path(out, "synthetic-sites"), PEOPLE_PER_SITE)
+
+
 def demo(out: StrPath = defaults.DEMO_OUT, *, overwrite: bool = False, progress: bool = True) -> RunResult:
     """Train across three synthetic sites. `out` gets the run's files, and the sites in synthetic-sites/."""
     overwrite = overwrite or earlier_result(Path(out)).get("name") == PLAN["name"]
     require_free(Path(out), overwrite)
-    log.info("Generating three synthetic sites of %d people each.", PEOPLE_PER_SITE)
-    sites = write_sites(Path(out, "synthetic-sites"), PEOPLE_PER_SITE)
-    return local(PLAN, sites, out=out, overwrite=overwrite, progress=progress)
+    return local(PLAN, demo_sites(out), out=out, overwrite=overwrite, progress=progress)

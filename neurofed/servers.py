@@ -61,6 +61,7 @@ def node(
     real_values: Iterable[float] = (),
     threads: int | None = None,
     split_seed: int | None = None,
+    metrics: str = "off",
     log_format: LogFormat = "text",
 ) -> None:
     """Serve one site's BIDS folder until SIGTERM or Ctrl-C. Only the first start needs `invite`."""
@@ -81,4 +82,4 @@ def node(
         log_format=log_format,
     )
     survey(settings)  # before enrolling, so that a mistake here does not use up the invitation
-    until_stopped(serve(settings, None if invite is None else str(invite)))
+    until_stopped(serve(settings, None if invite is None else str(invite), _metrics_address(metrics)))

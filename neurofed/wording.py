@@ -2,6 +2,7 @@
 
 import math
 
+from neurofed_common.runs import activity_name
 from neurofed_common.v1.control_pb2 import Site, SiteState
 from neurofed_common.v1.node_pb2 import Activity, Device
 
@@ -14,7 +15,7 @@ def state_word(site: Site) -> str:
 
 def activity_word(site: Site) -> str | None:
     activity = site.heartbeat.activity
-    return Activity.Name(activity).removeprefix("ACTIVITY_").lower() if activity in Activity.values()[1:] else None
+    return activity_name(activity) if activity in Activity.values()[1:] else None
 
 
 def device_word(site: Site) -> str | None:

@@ -1,4 +1,4 @@
-"""Write the files that are derived from others: the gRPC stubs and the plan's JSON Schema.
+"""Write the files that are derived from others: the gRPC stubs, the plan's JSON Schema and the dashboards.
 
 With --check, write nothing, and fail if any of them is out of date.
 """
@@ -9,6 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import dashboards
 from neurofed_common.plan import Plan
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -37,7 +38,12 @@ def stubs() -> dict[Path, str]:
 
 
 def main() -> None:
-    wanted = stubs() | {ROOT / "docs" / "plan.schema.json": json.dumps(Plan.model_json_schema(), indent=2) + "\n"}
+    documents = {
+        "docs/plan.schema.json": Plan.model_json_schema(),
+        "k8s/neurofed/dashboards/training.json": dashboards.training(),
+        "k8s/neurofed/dashboards/health.json": dashboards.health(),
+    }
+    wanted = stubs() | {ROOT / path: json.dumps(content, indent=2) + "\n" for path, content in documents.items()}
     stale = [path for path, text in wanted.items() if not path.exists() or path.read_text() != text]
     orphans = [path for path in STUBS.glob("*_pb2*") if path not in wanted]
     if "--check" in sys.argv:

@@ -156,7 +156,10 @@ def test_metrics_and_health(scripted, tmp_path):
     samples = {(sample.name, *sample.labels.values()): sample.value for family in families for sample in family.samples}
     assert samples["neurofed_run_rounds_finished", result.run] == 3
     assert samples["neurofed_run_validation_mae", result.run] == pytest.approx(100 / 14.8)
-    assert samples["neurofed_site_online", "a"] == 1
+    assert [samples["neurofed_site_state", "a", state] for state in ("online", "offline", "invited")] == [1, 0, 0]
+    assert samples["neurofed_site_gpu_memory_used_bytes", "a"] == 2**30
+    assert samples["neurofed_site_phase_seconds_total", "idle", "a"] > 0
+    assert {key[1] for key in samples if key[0] == "neurofed_run_active"} == {result.run}, "one run at a time"
     assert scripted.http("/healthz") == scripted.http("/readyz") == "ok\n"
     with pytest.raises(urllib.error.HTTPError, match="404"):
         scripted.http("/owner.json")

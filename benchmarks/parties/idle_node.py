@@ -6,17 +6,18 @@ from pathlib import Path
 import numpy as np
 
 from neurofed_common.tensors import Tensors
-from neurofed_common.v1.node_pb2 import DEVICE_CPU
+from neurofed_common.v1.node_pb2 import DEVICE_CPU, Heartbeat
 from neurofed_common.v1.task_pb2 import Result
 
 COUNT = {"people": 100, "scans": 100}
 
 
 class IdleSite:
-    device = DEVICE_CPU
-
     def __init__(self, settings):
         self.weights = settings.data
+
+    def gauges(self):
+        return Heartbeat(device=DEVICE_CPU)
 
     def perform(self, job):
         match job.task.WhichOneof("kind"):

@@ -2,11 +2,12 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import asynccontextmanager, closing, suppress
 from http import HTTPStatus
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
 from neurofed_common.address import Address
@@ -15,6 +16,15 @@ from neurofed_common.errors import NeuroFedError
 log = logging.getLogger(__name__)
 
 _REQUEST_SECONDS = 10
+
+
+def family(name: str, meaning: str, samples: Iterable[tuple[Mapping[str, str], float | None]]) -> Metric:
+    """A counter if its name ends in _total, and else a gauge. Samples of None are left out."""
+    metric = Metric(name.removesuffix("_total"), meaning, "counter" if name.endswith("_total") else "gauge")
+    for labels, value in samples:
+        if value is not None:
+            metric.add_sample(name, dict(labels), value)
+    return metric
 
 
 @asynccontextmanager

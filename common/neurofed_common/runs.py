@@ -1,5 +1,6 @@
-"""Questions that every party asks of a run's record."""
+"""Questions that every party asks of a run and its sites."""
 
+from neurofed_common.v1.node_pb2 import Activity
 from neurofed_common.v1.run_pb2 import RUN_STATUS_QUEUED, RUN_STATUS_RUNNING, Run, RunStatus
 
 
@@ -10,6 +11,10 @@ def has_ended(run: Run) -> bool:
 def status_word(run: Run) -> str:
     """queued, running, completed, failed or cancelled."""
     return RunStatus.Name(run.status).removeprefix("RUN_STATUS_").lower()
+
+
+def activity_name(activity: Activity.ValueType) -> str:
+    return Activity.Name(activity).removeprefix("ACTIVITY_").lower()
 
 
 def is_synthetic(run: Run) -> bool:

@@ -91,12 +91,12 @@ class Authority:
             address=address, authority=certificate_pem(self.certificate), certificate=certificate, key=key_pem(key)
         )
 
-    def server_pair(self) -> tuple[bytes, bytes]:
-        """A new key and certificate for the coordinator itself, as PEM."""
+    def server_pair(self) -> tuple[str, x509.Certificate]:
+        """A new key, as PEM, and its certificate, for the coordinator itself."""
         key = new_key()
         certificate = (
             self._leaf(_named(SERVER_NAME), key.public_key(), ExtendedKeyUsageOID.SERVER_AUTH, CERTIFICATE_LIFETIME)
             .add_extension(x509.SubjectAlternativeName([x509.DNSName(SERVER_NAME)]), critical=False)
             .sign(self.key, hashes.SHA256())
         )
-        return key_pem(key).encode(), certificate_pem(certificate).encode()
+        return key_pem(key), certificate

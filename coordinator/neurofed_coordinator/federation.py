@@ -1,6 +1,7 @@
 """The one primitive: send a task and some tensors to sites, get back a weighted mean and a few scalars."""
 
 import asyncio
+import time
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
@@ -18,6 +19,7 @@ class Federation:
     def __init__(self, run: Run, sites: Sites, spools: Path) -> None:
         self.run = run
         self.step: Step | None = None
+        self.advanced_at = time.time()  # when the run started, resumed or last finished a round
         self._sites = sites
         self._spools = spools
 

@@ -60,6 +60,9 @@ class Members:
             self._database.execute("INSERT OR REPLACE INTO members VALUES (?, ?, ?, ?)", row)
         self._members[member.name] = member
 
+    def enrolled(self) -> list[x509.Certificate]:
+        return [member.certificate for member in self._members.values() if member.certificate]
+
     def sites(self) -> list[Member]:
         return [member for _, member in sorted(self._members.items()) if member.role is Role.SITE]
 

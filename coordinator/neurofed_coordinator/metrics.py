@@ -5,58 +5,128 @@ Labels stay bounded: `site` ranges over the members, and `run` names one run, th
 
 from collections.abc import Iterator
 
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from cryptography import x509
+from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
 from neurofed_common import scores
-from neurofed_common.v1.control_pb2 import SITE_STATE_ONLINE
-from neurofed_common.v1.run_pb2 import RUN_STATUS_RUNNING, Run
+from neurofed_common.heartbeats import heartbeat_metrics
+from neurofed_common.identity import Identity
+from neurofed_common.monitoring import family
+from neurofed_common.plan import parse_plan
+from neurofed_common.v1.control_pb2 import SiteState
+from neurofed_common.v1.run_pb2 import RUN_STATUS_QUEUED, Round, Run
+from neurofed_coordinator.members import Members
 from neurofed_coordinator.run_queue import RunQueue
 from neurofed_coordinator.sites import Sites
 
+_STATES = {number: name.removeprefix("SITE_STATE_").lower() for name, number in SiteState.items() if number}
+
 
 class FederationMetrics(Collector):
-    def __init__(self, queue: RunQueue, sites: Sites) -> None:
+    def __init__(
+        self, queue: RunQueue, sites: Sites, members: Members, authority: x509.Certificate, own: x509.Certificate
+    ) -> None:
         self._queue = queue
         self._sites = sites
+        self._members = members
+        self._certificates = {("authority", "authority"): authority, ("coordinator", "coordinator"): own}
 
     def collect(self) -> Iterator[Metric]:
+        store = self._queue.store
+        queued = sum(run.status == RUN_STATUS_QUEUED for run in store.unfinished())
+        yield family("neurofed_runs_queued", "Runs that wait for their turn.", [({}, queued)])
+        certificates = self._certificates | {Identity.of(held): held for held in self._members.enrolled()}
+        yield family(
+            "neurofed_certificate_expiry_timestamp_seconds",
+            "When each certificate ends.",
+            (
+                ({"holder": name, "role": str(role)}, held.not_valid_after_utc.timestamp())
+                for (name, role), held in certificates.items()
+            ),
+        )
         yield from self._site_metrics()
-        queued = sum(run.status != RUN_STATUS_RUNNING for run in self._queue.store.unfinished())
-        yield GaugeMetricFamily("neurofed_runs_queued", "Runs that wait for their turn.", value=queued)
         if self._queue.latest_id:
-            yield from self._run_metrics(self._queue.store.find(self._queue.latest_id))
+            run = store.find(self._queue.latest_id)
+            yield from self._run_metrics(run)
+            for last in store.rounds(run.id, after=run.finished_rounds - 1):
+                yield from _round_metrics(run, last, store.rounds(run.id, after=run.best_round - 1, limit=1)[0])
 
     def _site_metrics(self) -> Iterator[Metric]:
-        online = GaugeMetricFamily("neurofed_site_online", "1 while the site's node is connected.", labels=["site"])
-        moved = CounterMetricFamily("neurofed_transfer_bytes", "Payload bytes moved.", labels=["site", "direction"])
-        refused = CounterMetricFamily("neurofed_refused_updates", "Updates that failed a check.", labels=["site"])
-        connections = CounterMetricFamily("neurofed_site_connections", "Times the node connected.", labels=["site"])
-        for site in self._sites.describe():
-            tally = self._sites.tallies[site.name]
-            online.add_metric([site.name], site.state == SITE_STATE_ONLINE)
-            moved.add_metric([site.name, "up"], tally.bytes_up)
-            moved.add_metric([site.name, "down"], tally.bytes_down)
-            refused.add_metric([site.name], tally.refused_updates)
-            connections.add_metric([site.name], tally.connections)
-        yield from (online, moved, refused, connections)
+        sites = self._sites.describe()
+        tallies = [({"site": site.name}, self._sites.tallies[site.name]) for site in sites]
+        yield family(
+            "neurofed_site_state",
+            "1 for the state that the site is in.",
+            (
+                ({"site": site.name, "state": word}, site.state == state)
+                for site in sites
+                for state, word in _STATES.items()
+            ),
+        )
+        yield family(
+            "neurofed_site_transfer_bytes_total",
+            "Bytes of weights from (up) and to (down) the site.",
+            (
+                (site | {"direction": way}, moved)
+                for site, t in tallies
+                for way, moved in (("up", t.bytes_up), ("down", t.bytes_down))
+            ),
+        )
+        yield family(
+            "neurofed_site_refused_updates_total",
+            "Updates that failed a check.",
+            ((s, t.refused_updates) for s, t in tallies),
+        )
+        yield family(
+            "neurofed_site_connections_total", "Times the node connected.", ((s, t.connections) for s, t in tallies)
+        )
+        yield from heartbeat_metrics(
+            "neurofed_site", {site.name: site.heartbeat for site in sites if site.heartbeat.activity}
+        )
 
     def _run_metrics(self, run: Run) -> Iterator[Metric]:
-        figures: list[tuple[str, str, float | None]] = [
-            ("active", "1 while the run is training.", run.status == RUN_STATUS_RUNNING),
+        federation = self._queue.federation
+        waiting = federation.step.waiting_for if federation and federation.step else set()
+        for name, meaning, value in (
+            ("active", "1 while the run is training.", federation is not None),
             ("rounds_finished", "Rounds finished.", run.finished_rounds),
-            ("rounds_planned", "The plan's rounds.", run.planned_rounds),
+            ("rounds_planned", "The most rounds that the plan allows.", run.planned_rounds),
             ("eta_seconds", "Time left at the recent pace.", self._queue.eta_seconds(run)),
-        ]
-        for last in self._queue.store.rounds(run.id, after=run.finished_rounds - 1):
-            figures += [
-                ("round_duration_seconds", "How long the last round took.", last.seconds),
-                ("learning_rate", "The last round's learning rate.", last.learning_rate),
-                ("training_mae", "The last round's training error.", scores.training_mae(last)),
-                ("validation_mae", "The last round's validation error.", scores.validation_mae(last)),
-            ]
-        for name, meaning, value in figures:
-            if value is not None:
-                gauge = GaugeMetricFamily(f"neurofed_run_{name}", meaning, labels=["run"])
-                gauge.add_metric([run.id], value)
-                yield gauge
+            (
+                "advanced_timestamp_seconds",
+                "When it last started or finished a round.",
+                federation.advanced_at if federation else None,
+            ),
+        ):
+            yield family(f"neurofed_run_{name}", meaning, [({"run": run.id}, value)])
+        samples = (({"run": run.id, "site": site}, site in waiting) for site in run.sites)
+        yield family("neurofed_run_site_awaited", "1 while the run waits for the site's answer.", samples)
+
+
+def _round_metrics(run: Run, last: Round, best: Round) -> Iterator[Metric]:
+    validation = scores.pooled(last.validation.values())
+    for name, meaning, value in (
+        ("round_duration_seconds", "How long the last round took.", last.seconds),
+        ("learning_rate", "The last round's learning rate.", last.learning_rate),
+        ("training_mae", "The last round's training error.", scores.training_mae(last)),
+        ("validation_mae", "The last round's validation error.", validation.mae if validation else None),
+        ("best_validation_mae", "The lowest validation error so far.", scores.validation_mae(best)),
+        ("baseline_mae", "The validation error of guessing the mean.", validation.baseline_mae if validation else None),
+    ):
+        yield family(f"neurofed_run_{name}", meaning, [({"run": run.id}, value)])
+    epochs, seconds = parse_plan(run.plan).training.epochs, last.training_seconds
+    speeds = {site: epochs * last.training[site].scans / seconds[site] for site in seconds if seconds[site]}
+    for name, meaning, by_site in (
+        ("training_mae", "The site's last training error.", {site: part.mae for site, part in last.training.items()}),
+        (
+            "validation_mae",
+            "The site's last validation error.",
+            {site: part.mae for site, part in last.validation.items()},
+        ),
+        ("training_seconds", "How long the site trained in the last round.", dict(seconds)),
+        ("scans_per_second", "The site's training speed in the last round.", speeds),
+    ):
+        yield family(
+            f"neurofed_run_site_{name}", meaning, (({"run": run.id, "site": s}, v) for s, v in by_site.items())
+        )

@@ -75,7 +75,7 @@ class RunQueue:
         if self.federation or not (waiting := self.store.unfinished()):
             return
         run = waiting[0]
-        log.info("Run %s starts at round %d.", run.id, run.finished_rounds + 1)
+        log.info("Run %s starts at round %d.", run.id, run.finished_rounds + 1, extra={"run": run.id})
         run.status = run_pb2.RUN_STATUS_RUNNING
         self.store.save(run)
         self.federation, self.latest_id = Federation(run, self._sites, self._spools), run.id
@@ -130,4 +130,4 @@ class RunQueue:
         run.ended_at.GetCurrentTime()
         self.store.save(run)
         self.store.prune(run)
-        log.info("Run %s %s. %s", run.id, status_word(run), message)
+        log.info("Run %s %s. %s", run.id, status_word(run), message, extra={"run": run.id})

@@ -3,10 +3,12 @@
 import asyncio
 import logging
 import socket
+from collections.abc import Sequence
 from contextlib import AsyncExitStack, closing
 from pathlib import Path
 
 import grpc
+from cryptography import x509
 
 from neurofed_common.address import Address
 from neurofed_common.errors import NeuroFedError
@@ -34,10 +36,9 @@ log = logging.getLogger(__name__)
 STATE_FORMAT = 1
 
 
-def _bind(server: grpc.aio.Server, listen: Address, authority: Authority) -> int:
-    tls = grpc.ssl_server_credentials(
-        [authority.server_pair()], certificate_pem(authority.certificate).encode(), require_client_auth=True
-    )
+def _bind(server: grpc.aio.Server, listen: Address, key: str, chain: Sequence[x509.Certificate]) -> int:
+    own, authority = (certificate_pem(certificate).encode() for certificate in chain)
+    tls = grpc.ssl_server_credentials([(key.encode(), own)], authority, require_client_auth=True)
     try:
         return server.add_secure_port(str(listen), tls)
     except RuntimeError:
@@ -62,13 +63,16 @@ async def serve(state: Path, listen: Address, public: Address | None, metrics: A
         sites = Sites(members)
         queue = RunQueue(RunStore(database, state / "checkpoints"), sites, state / "spool")
         server = grpc.aio.server(interceptors=[Gate(members)], options=SERVER_OPTIONS)
-        port = _bind(server, listen, authority)
+        key, certificate = authority.server_pair()
+        port = _bind(server, listen, key, (certificate, authority.certificate))
         public = public or Address(socket.gethostname() if listen.is_wildcard else listen.host, port)
         add_EnrolmentServiceServicer_to_server(EnrolmentService(members), server)
         add_NodeServiceServicer_to_server(NodeService(queue, sites), server)
         add_ControlServiceServicer_to_server(ControlService(members, queue, sites, public), server)
         if metrics:
-            await stack.enter_async_context(monitoring(metrics, FederationMetrics(queue, sites)))
+            await stack.enter_async_context(
+                monitoring(metrics, FederationMetrics(queue, sites, members, authority.certificate, certificate))
+            )
 
         # Before any node attends: one that hears of no run clears away its work.
         queue.advance()

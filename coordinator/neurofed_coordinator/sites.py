@@ -45,13 +45,13 @@ class Sites:
             earlier.news.set()
         attendance = self.attending[name] = Attendance()
         self.tallies[name].connections += 1
-        log.info('Site "%s" is online.', name)
+        log.info('Site "%s" is online.', name, extra={"site": name})
         try:
             yield attendance
         finally:
             if self.attending.get(name) is attendance:
                 del self.attending[name]
-                log.info('Site "%s" is offline.', name)
+                log.info('Site "%s" is offline.', name, extra={"site": name})
 
     def wake(self) -> None:
         """Have every stream look again at what its site should be doing."""

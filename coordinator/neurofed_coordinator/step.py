@@ -149,7 +149,7 @@ class Step:
             self.fail(error)
             return Receipt(verdict=node_pb2.VERDICT_NOT_WANTED)
         reason = f'The update from site "{site}" was refused: {error}.'
-        log.warning("%s", reason)
+        log.warning("%s", reason, extra={"run": self.run.id, "site": site})
         self._sites.tallies[site].refused_updates += 1
         if isinstance(error, DigestError):
             self._bad_digests[site] += 1

@@ -35,8 +35,15 @@ async def train(federation: Federation, plan: Plan, store: RunStore) -> None:
         progress = progress.after(scores.validation_mae(finished))
         run.finished_rounds, run.best_round = progress.rounds, progress.best_round
         store.save(run, finished)
+        federation.advanced_at = time.time()
         await asyncio.to_thread(store.prune, run)
-        log.info("Run %s finished round %d of %d.", run.id, finished.number, plan.rounds)
+        log.info(
+            "Run %s finished round %d of %d.",
+            run.id,
+            finished.number,
+            plan.rounds,
+            extra={"run": run.id, "round": finished.number},
+        )
 
     if run.best_round != run.finished_rounds:
         del model  # first, so that two are not in memory at once
@@ -79,6 +86,7 @@ async def _round(
         learning_rate=learning_rate,
         training={site: result.training for site, result in trained.items()},
         validation=_released(validated),
+        training_seconds={site: result.seconds for site, result in trained.items()},
     )
 
 

@@ -1,6 +1,7 @@
 """The `neurofed` command. Each subcommand calls the Python function of the same name."""
 
 import io
+import signal
 import sys
 from importlib.metadata import version
 from typing import Annotated
@@ -50,9 +51,16 @@ def _top(
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # names have accents, whatever the locale
+    # Unwind, so that temporary files go. As a container's first process, this would otherwise ignore SIGTERM.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         app(prog_name="neurofed")
     except NeuroFedError as error:
         sys.exit(f"Error: {error}")
+    except ModuleNotFoundError as error:
+        sys.exit(
+            f"Error: this needs {error.name}, which is not installed. The coordinator's image only serves and "
+            "administers: use the node's image, or a full install."
+        )
     except OSError as error:
         sys.exit(f"Error: {error}. Check the path, its permissions and the free disk space.")

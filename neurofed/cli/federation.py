@@ -9,6 +9,7 @@ import typer
 import neurofed
 from neurofed import defaults
 from neurofed.cli import options
+from neurofed.cli.joining import for_site
 from neurofed.cli.output import print_json, print_table
 
 
@@ -21,9 +22,7 @@ def coordinator(
         str | None,
         typer.Option(metavar="HOST:PORT", help="What sites dial. By default, this machine's name and that port."),
     ] = None,
-    metrics: Annotated[
-        str, typer.Option(metavar="HOST:PORT", help="For /metrics, /healthz and /readyz, or `off`.")
-    ] = defaults.METRICS,
+    metrics: options.Metrics = defaults.METRICS,
     log_format: options.LogFormat = "text",
 ) -> None:
     """Run the federation's coordinator."""
@@ -33,13 +32,16 @@ def coordinator(
 def invite(
     name: Annotated[str, typer.Argument(help="The name that the site or researcher will have.")],
     role: Annotated[Literal["site", "researcher"], typer.Option(help="What they will be.")] = "site",
+    labels: Annotated[str, typer.Option(help="The labels in the command that is shown for the site.")] = "age",
+    image: Annotated[str, typer.Option(help="The node's image in that command, as sites can pull it.")] = "",
     state: options.OwnerState = None,
     login: options.Login = None,
 ) -> None:
-    """Print an invitation for a site or a researcher."""
-    print(neurofed.invite(name, role=role, state=state, login=login))
-    use = "node --invite FILE --data BIDS --labels age --state DIR" if role == "site" else "login FILE"
-    print(f"Send this privately. It works once, within seven days, with:\n  neurofed {use}", file=sys.stderr)
+    """Print an invitation for a site or a researcher, and on standard error how to use it."""
+    invitation = neurofed.invite(name, role=role, state=state, login=login)
+    print(invitation)
+    use = for_site(name, invitation, labels, image) if role == "site" else "Use it with:\n\n  neurofed login FILE\n"
+    print(f"\nSend this privately. It works once, within seven days. {use}", file=sys.stderr)
 
 
 def node(
@@ -54,6 +56,7 @@ def node(
     real_values: options.RealValues = "",
     threads: Annotated[int | None, typer.Option(min=1, help="CPU threads for training. By default, all cores.")] = None,
     split_seed: Annotated[int | None, typer.Option(hidden=True)] = None,
+    metrics: options.Metrics = "off",
     log_format: options.LogFormat = "text",
 ) -> None:
     """Run a site's node, beside its scans."""
@@ -67,6 +70,7 @@ def node(
         real_values=options.numbers(real_values, "--real-values"),
         threads=threads,
         split_seed=split_seed,
+        metrics=metrics,
         log_format=log_format,
     )
 

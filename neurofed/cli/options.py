@@ -18,6 +18,7 @@ Login = Annotated[
 Out = Annotated[Path, typer.Option(metavar="DIR", help="The folder for the model, the history and the report.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace another run's files in --out.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Metrics = Annotated[str, typer.Option(metavar="HOST:PORT", help="For /metrics, /healthz and /readyz, or `off`.")]
 LogFormat = Annotated[Literal["text", "json"], typer.Option(help="The form of log lines.")]
 MinSubjects = Annotated[int, typer.Option(min=2, help="The fewest people that any released figure may cover.")]
 MissingValues = Annotated[str, typer.Option(metavar="N,N", help="Label values that mean missing, such as -9999.")]

@@ -15,10 +15,17 @@ PlanFile = Annotated[Path, typer.Argument(help="The plan, a YAML file.")]
 AnyRun = Annotated[str, typer.Argument(help="A run's id or name. By default, your newest.", show_default=False)]
 
 
-def demo(out: options.Out = Path(defaults.DEMO_OUT), overwrite: options.Overwrite = False) -> None:
+def demo(
+    out: options.Out = Path(defaults.DEMO_OUT),
+    overwrite: options.Overwrite = False,
+    sites_only: Annotated[bool, typer.Option("--sites-only", help="Only write the sites, to start nodes on.")] = False,
+) -> None:
     """Train brain age across three synthetic sites, and write a report."""
     show_log()
-    print_result(neurofed.demo(out, overwrite=overwrite), out)
+    if sites_only:
+        print(*neurofed.demo_sites(out).values(), sep="\n")
+    else:
+        print_result(neurofed.demo(out, overwrite=overwrite), out)
 
 
 def local(

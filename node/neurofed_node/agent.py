@@ -14,6 +14,7 @@ from neurofed_common.v1.node_pb2_grpc import NodeServiceStub
 from neurofed_node import policy
 from neurofed_node.courier import Courier
 from neurofed_node.settings import SiteSettings
+from neurofed_node.vitals import Vitals
 from neurofed_node.worker.handle import Worker
 from neurofed_node.worker.job import failed
 from neurofed_node.workspace import Workspace
@@ -28,11 +29,11 @@ _ACTIVITIES = {"train": pb.ACTIVITY_TRAINING, "validate": pb.ACTIVITY_SCORING, "
 
 class Agent:
     def __init__(self, settings: SiteSettings, credential: Credential, performer: str) -> None:
-        self.heartbeat = pb.Heartbeat(activity=pb.ACTIVITY_IDLE)
+        self.vitals = Vitals()
         self.connected = False
         self._settings = settings
         self._credential = credential
-        self._worker = Worker(performer, settings, self.heartbeat)
+        self._worker = Worker(performer, settings, self.vitals.gauges)
         self._channel = link.async_channel(credential)
         self._stub = NodeServiceStub(self._channel)
         self._order: pb.AttendResponse | None = None
@@ -71,7 +72,7 @@ class Agent:
 
     async def _heartbeats(self) -> AsyncIterator[pb.AttendRequest]:
         while True:
-            yield pb.AttendRequest(heartbeat=self.heartbeat)
+            yield pb.AttendRequest(heartbeat=self.vitals.heartbeat())
             await asyncio.sleep(_HEARTBEAT_SECONDS)
 
     async def _hear(self, order: pb.AttendResponse) -> None:
@@ -83,7 +84,7 @@ class Agent:
             workspace = Workspace(self._settings.state, order.run_id)
             await asyncio.to_thread(workspace.delete_others)
             if order.run_id:
-                log.info("Taking part in run %r.", order.run_id)
+                log.info("Taking part in run %r.", order.run_id, extra={"run": order.run_id})
                 self._working = asyncio.create_task(self._work(workspace))
         self._order = order
         self._fresh_order.set()
@@ -96,7 +97,7 @@ class Agent:
             self._working = None
 
     async def _work(self, workspace: Workspace) -> None:
-        courier = Courier(self._stub, workspace, self.heartbeat)
+        courier = Courier(self._stub, workspace, self.vitals)
         while True:
             await self._fresh_order.wait()
             self._fresh_order.clear()
@@ -105,10 +106,11 @@ class Agent:
                     await courier.deliver(await self._answer(self._order, workspace, courier))
             except (grpc.RpcError, OSError) as error:
                 log.debug("A transfer broke off: %s", error)
+                self.vitals.gauges.retries += 1
                 await asyncio.sleep(_RETRY_SECONDS)
                 self._fresh_order.set()
             finally:
-                self.heartbeat.activity, self.heartbeat.progress = pb.ACTIVITY_IDLE, 0
+                self.vitals.begin(pb.ACTIVITY_IDLE)
 
     async def _answer(self, order: pb.AttendResponse, workspace: Workspace, courier: Courier) -> pb.DeliverRequest:
         assignment = order.assignment
@@ -122,8 +124,7 @@ class Agent:
             if assignment.task.HasField("train"):
                 workspace.begin_round(assignment)
             policy.admit(assignment, workspace.folder / "queries.json")
-            self.heartbeat.activity = _ACTIVITIES.get(assignment.task.WhichOneof("kind") or "", pb.ACTIVITY_PREPARING)
-            self.heartbeat.progress = 0
+            self.vitals.begin(_ACTIVITIES.get(assignment.task.WhichOneof("kind") or "", pb.ACTIVITY_PREPARING))
             answer = await self._worker.perform(order)
             if not answer.result.failure:
                 workspace.remember(answer)

@@ -30,11 +30,13 @@ def first_weights():
 
 
 class ScriptedSite:
-    device = node_pb2.DEVICE_CPU
-
     def __init__(self, settings):
         self.folder = settings.data
         self.script = json.loads((self.folder / "script.json").read_text())
+
+    def gauges(self):
+        gpu = {"utilisation": 0.5, "memory_used_bytes": 2**30, "memory_total_bytes": 2**32}
+        return node_pb2.Heartbeat(device=node_pb2.DEVICE_CUDA, gpu=gpu)
 
     def perform(self, job):
         kind, scans = job.task.WhichOneof("kind"), self.script["scans"]

@@ -98,24 +98,104 @@ class Heartbeat(_message.Message):
     ACTIVITY_FIELD_NUMBER: _builtins.int
     PROGRESS_FIELD_NUMBER: _builtins.int
     DEVICE_FIELD_NUMBER: _builtins.int
+    GPU_FIELD_NUMBER: _builtins.int
+    SECONDS_FIELD_NUMBER: _builtins.int
+    RETRIES_FIELD_NUMBER: _builtins.int
     activity: Global___Activity.ValueType
     progress: _builtins.float
     """How much of the activity is done, from 0 to 1."""
     device: Global___Device.ValueType
+    retries: _builtins.int
+    """Transfers and tasks that were tried again, since the node started."""
+    @_builtins.property
+    def gpu(self) -> Global___Gpu:
+        """Absent without a GPU, or where its driver does not say."""
+
+    @_builtins.property
+    def seconds(self) -> Global___ActivitySeconds:
+        """Since the node started."""
+
     def __init__(
         self,
         *,
         activity: Global___Activity.ValueType = ...,
         progress: _builtins.float = ...,
         device: Global___Device.ValueType = ...,
+        gpu: Global___Gpu | None = ...,
+        seconds: Global___ActivitySeconds | None = ...,
+        retries: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["gpu", b"gpu", "seconds", b"seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["activity", b"activity", "device", b"device", "progress", b"progress"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["activity", b"activity", "device", b"device", "gpu", b"gpu", "progress", b"progress", "retries", b"retries", "seconds", b"seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Heartbeat: _TypeAlias = Heartbeat  # noqa: Y015
+
+@_typing.final
+class Gpu(_message.Message):
+    """The whole card, with any other program that uses it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    UTILISATION_FIELD_NUMBER: _builtins.int
+    MEMORY_USED_BYTES_FIELD_NUMBER: _builtins.int
+    MEMORY_TOTAL_BYTES_FIELD_NUMBER: _builtins.int
+    utilisation: _builtins.float
+    """From 0 to 1."""
+    memory_used_bytes: _builtins.int
+    memory_total_bytes: _builtins.int
+    def __init__(
+        self,
+        *,
+        utilisation: _builtins.float = ...,
+        memory_used_bytes: _builtins.int = ...,
+        memory_total_bytes: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["memory_total_bytes", b"memory_total_bytes", "memory_used_bytes", b"memory_used_bytes", "utilisation", b"utilisation"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Gpu: _TypeAlias = Gpu  # noqa: Y015
+
+@_typing.final
+class ActivitySeconds(_message.Message):
+    """One field for each Activity."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    IDLE_FIELD_NUMBER: _builtins.int
+    DOWNLOADING_FIELD_NUMBER: _builtins.int
+    PREPARING_FIELD_NUMBER: _builtins.int
+    TRAINING_FIELD_NUMBER: _builtins.int
+    SCORING_FIELD_NUMBER: _builtins.int
+    UPLOADING_FIELD_NUMBER: _builtins.int
+    idle: _builtins.float
+    downloading: _builtins.float
+    preparing: _builtins.float
+    training: _builtins.float
+    scoring: _builtins.float
+    uploading: _builtins.float
+    def __init__(
+        self,
+        *,
+        idle: _builtins.float = ...,
+        downloading: _builtins.float = ...,
+        preparing: _builtins.float = ...,
+        training: _builtins.float = ...,
+        scoring: _builtins.float = ...,
+        uploading: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["downloading", b"downloading", "idle", b"idle", "preparing", b"preparing", "scoring", b"scoring", "training", b"training", "uploading", b"uploading"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ActivitySeconds: _TypeAlias = ActivitySeconds  # noqa: Y015
 
 @_typing.final
 class AttendRequest(_message.Message):

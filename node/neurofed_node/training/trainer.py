@@ -17,8 +17,8 @@ from neurofed_node.training.predictor import Predictor, Progress
 
 _SHIFT_MM = 4
 _STATISTICS_BATCHES = 4
-# A CPU gains no speed from more at once, and DenseNet121 needs about 5 GB for these: five scans of 130³.
-_CPU_VOXELS = 11_000_000
+# A CPU gains no speed from more at once, and DenseNet121 needs about 5 GB for these: four scans of 130³.
+_CPU_VOXELS = 9_000_000
 
 
 class Trainer(Predictor):

@@ -16,8 +16,12 @@ from neurofed_node.worker.frames import HEADER, KINDS, frame
 log = logging.getLogger(__name__)
 
 ATTEMPTS = 3
-# Idle OpenMP threads spin for milliseconds by default, which halves the speed on cores that are shared.
-_ENVIRONMENT = {"GOMP_SPINCOUNT": "1000"}
+_ENVIRONMENT = {
+    # Idle OpenMP threads spin for milliseconds by default, which costs two thirds of the speed on shared cores.
+    "GOMP_SPINCOUNT": "1000",
+    # glibc's caches of small blocks pin the gaps between feature maps, so the heap would grow from step to step.
+    "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0",
+}
 
 
 class Worker:
@@ -59,6 +63,7 @@ class Worker:
                 if answer := await self._answers.get():
                     return answer
             log.warning("The worker ended with status %s. Starting another.", self._process.returncode)
+            self._heartbeat.retries += 1
             await self.restart()
         raise SiteError(
             FAILURE_WORKER_CRASHED,
@@ -72,6 +77,8 @@ class Worker:
                 kind, length = HEADER.unpack(await process.stdout.readexactly(HEADER.size))
                 match KINDS[kind].FromString(await process.stdout.readexactly(length)):
                     case Heartbeat() as gauges:
+                        if gauges.device:  # merging would keep a figure that has fallen to zero
+                            self._heartbeat.ClearField("gpu")
                         self._heartbeat.MergeFrom(gauges)
                     case DeliverRequest() as answer:
                         answers.put_nowait(answer)

@@ -11,7 +11,7 @@ from neurofed_common.errors import NeuroFedError, SiteError
 from neurofed_common.plan import Plan
 from neurofed_common.tensors import Tensors
 from neurofed_common.v1 import task_pb2
-from neurofed_common.v1.node_pb2 import DeliverRequest, Device
+from neurofed_common.v1.node_pb2 import DeliverRequest, Heartbeat
 from neurofed_common.v1.task_pb2 import Result, Task
 from neurofed_node.settings import SiteSettings
 
@@ -30,9 +30,10 @@ class Job:
 class Performer(Protocol):
     """Does the tasks of one run."""
 
-    device: Device.ValueType
-
     def __init__(self, settings: SiteSettings) -> None: ...
+
+    def gauges(self) -> Heartbeat:
+        """The device and its load. Called each second, from another thread."""
 
     def perform(self, job: Job) -> tuple[Result, Tensors | None]: ...
 

@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 from google.protobuf.message import Message
 
@@ -30,6 +31,13 @@ def _listen(orders: queue.SimpleQueue[AttendResponse]) -> None:
     while len(header := sys.stdin.buffer.read(HEADER.size)) == HEADER.size:
         orders.put(AttendResponse.FromString(sys.stdin.buffer.read(HEADER.unpack(header)[1])))
     os._exit(0)  # the agent has gone, so free the GPU now, even in mid-step
+
+
+def _report(performer: Performer, send: Callable[[Message], None]) -> None:
+    with suppress(BrokenPipeError):
+        while True:
+            send(performer.gauges())
+            time.sleep(1)
 
 
 def _perform(
@@ -57,13 +65,13 @@ def main(performer_name: str, settings_json: str) -> None:
     threading.Thread(target=_listen, args=(orders,), daemon=True).start()
 
     def send(message: Message) -> None:
-        answers.write(frame(message))
+        answers.write(frame(message))  # a buffered file takes each write whole, from any thread
         answers.flush()
 
     settings = SiteSettings.model_validate_json(settings_json)
     configure_logs(settings.log_format)
     performer: Performer = pkgutil.resolve_name(performer_name)(settings)
-    send(Heartbeat(device=performer.device))
+    threading.Thread(target=_report, args=(performer, send), daemon=True).start()
     while True:
         order = orders.get()
         workspace = Workspace(settings.state, order.run_id)

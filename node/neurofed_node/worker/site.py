@@ -18,6 +18,7 @@ from neurofed_node.datasets.splits import Part
 from neurofed_node.settings import SiteSettings
 from neurofed_node.training.precision import Compute
 from neurofed_node.training.trainer import Trainer
+from neurofed_node.worker.gpu import read_gpu
 from neurofed_node.worker.job import Job
 
 log = logging.getLogger(__name__)
@@ -32,10 +33,15 @@ class Site:
             torch.set_num_threads(settings.threads)
         compute = Compute.best()
         log.info("Ready to train on %s.", compute)
-        self.device = node_pb2.DEVICE_CUDA if compute.on_gpu else node_pb2.DEVICE_CPU
+        self._on_gpu = compute.on_gpu
         self._settings = settings
         self._warm: tuple[Cohort, Trainer] | None = None
         self._moments_round = 0
+
+    def gauges(self) -> node_pb2.Heartbeat:
+        if not self._on_gpu:
+            return node_pb2.Heartbeat(device=node_pb2.DEVICE_CPU)
+        return node_pb2.Heartbeat(device=node_pb2.DEVICE_CUDA, gpu=read_gpu())
 
     def perform(self, job: Job) -> tuple[Result, Tensors | None]:
         try:
@@ -95,5 +101,11 @@ class Site:
             stale.unlink()
         save_weights(after, trainer.moments(), sync=False)
         training = release.training(examples, loss, task.scale)
-        log.info("Trained round %d on %d scans, with an error of %g.", task.round, training.scans, training.mae)
+        log.info(
+            "Trained round %d on %d scans, with an error of %g.",
+            task.round,
+            training.scans,
+            training.mae,
+            extra={"round": task.round},
+        )
         return Result(training=training)
