@@ -1,7 +1,11 @@
 PYTHON ?= python3
+DOCKER ?= docker
+HELM ?= helm
+BUILD_OPTIONS ?=
 BIN := .venv/bin
+export NEUROFED_VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' pyproject.toml)
 
-.PHONY: install demo test lint format generate bench-round bench-train
+.PHONY: install demo test test-deploy lint format generate images up down manifests bench-round bench-train
 
 install: .venv/.installed
 
@@ -15,6 +19,9 @@ demo: install
 
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+test-deploy: install
+	tests/deploy/run
 
 lint: install
 	$(BIN)/ruff check .
@@ -30,6 +37,25 @@ format: install
 
 generate: install
 	$(BIN)/python scripts/generate.py
+
+images:
+	for party in coordinator node; do \
+	  $(DOCKER) build --file docker/Dockerfile --target $$party --tag neurofed-$$party:$(NEUROFED_VERSION) \
+	    --build-arg VERSION=$(NEUROFED_VERSION) --build-arg REVISION=$(shell git rev-parse HEAD 2>/dev/null) \
+	    $(BUILD_OPTIONS) . || exit; \
+	done
+
+up: images
+	$(DOCKER) compose --file docker/compose.yaml up --detach
+	@echo "Three synthetic sites start training in about a minute. Grafana is at http://localhost:3000"
+
+down:
+	$(DOCKER) compose --file docker/compose.yaml down --volumes
+
+MANIFESTS ?= k8s/manifests
+manifests:
+	$(HELM) template neurofed k8s/neurofed --namespace neurofed > $(MANIFESTS)/coordinator.yaml
+	$(HELM) template neurofed k8s/neurofed --namespace neurofed --values k8s/example-node-values.yaml > $(MANIFESTS)/node.yaml
 
 # Each peer is installed apart from the project.
 .venv-flower/.installed:

@@ -9,7 +9,7 @@ x-hardened: &hardened
 
 x-node: &node
   <<: *hardened
-  image: neurofed-node:${NEUROFED_VERSION:-0.1.0}
+  image: neurofed-node:${NEUROFED_VERSION:?start this with make up}
   restart: unless-stopped
   depends_on: [coordinator, sites, start]
   # $0 is the site's name.
@@ -24,7 +24,7 @@ x-node: &node
 services:
   coordinator:
     <<: *hardened
-    image: neurofed-coordinator:${NEUROFED_VERSION:-0.1.0}
+    image: neurofed-coordinator:${NEUROFED_VERSION:?start this with make up}
     command: [--public-address, "coordinator:7443"]
     restart: unless-stopped
     volumes: [coordinator:/state]
@@ -32,14 +32,14 @@ services:
   # Generates the scans, once.
   sites:
     <<: *hardened
-    image: neurofed-node:${NEUROFED_VERSION:-0.1.0}
+    image: neurofed-node:${NEUROFED_VERSION:?start this with make up}
     entrypoint: [sh, -c, "test -e /state/ready || (neurofed demo --sites-only --out /state && touch /state/ready)"]
     volumes: [sites:/state]
 
   # Does what an owner would, once: invites the sites, and submits a run.
   start:
     <<: *hardened
-    image: neurofed-coordinator:${NEUROFED_VERSION:-0.1.0}
+    image: neurofed-coordinator:${NEUROFED_VERSION:?start this with make up}
     depends_on: [coordinator]
     network_mode: service:coordinator
     environment:
