@@ -23,6 +23,7 @@ def login_file(login: StrPath | None) -> Path:
 
 
 def _credential(state: StrPath | None, login: StrPath | None) -> Credential:
+    state = None if login else state  # NEUROFED_STATE may be set for a node on this machine
     path = Path(state, OWNER_FILE) if state else login_file(login)
     if path.exists():
         return Credential.load(path)

@@ -90,7 +90,9 @@ def revoke(name: str, *, state: StrPath | None = None, login: StrPath | None = N
 def login(invitation: StrPath, *, login: StrPath | None = None) -> str:
     """Join as a researcher, with an invitation or a file that holds one. Returns your name in the federation."""
     read_invitation(str(invitation), Role.RESEARCHER)  # `join` would pass over a missing file
-    return join(login_file(login), str(invitation), Role.RESEARCHER).identity.name
+    name = join(login_file(login), str(invitation), Role.RESEARCHER).identity.name
+    sites(login=login)  # an old invitation enrols nobody, and its holder may have been revoked since
+    return name
 
 
 def sites(*, state: StrPath | None = None, login: StrPath | None = None) -> list[SiteSummary]:
@@ -134,9 +136,12 @@ def watch(
     """
     from neurofed.progress import ProgressDisplay
     from neurofed.results import summarise
+    from neurofed.run_folder import require_free
 
     with ProgressDisplay(progress) as display:
-        for news in follow(run, state, login, display.outage):
+        for index, news in enumerate(follow(run, state, login, display.outage)):
+            if out is not None and index == 0:
+                require_free(Path(out), overwrite, news.run.id)
             display.show(news)
     ended, kept = news.run, ""
     if out is not None and ended.finished_rounds:

@@ -1,5 +1,6 @@
 """A whole federation on one machine: real coordinator and node processes, over mutual TLS on loopback."""
 
+import logging
 import os
 import tempfile
 import time
@@ -15,6 +16,8 @@ from neurofed.run_folder import require_free
 from neurofed_common.errors import NeuroFedError
 from neurofed_common.identity import OWNER_FILE
 from neurofed_common.text import check_member_name
+
+log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.05
 
@@ -67,8 +70,9 @@ def local(
     plan = control.as_plan(plan)
     if not sites:
         raise NeuroFedError("There are no sites. Give --site NAME=FOLDER for each.")
-    for name in sites:
-        check_member_name(name)
+    names = {check_member_name(name).casefold() for name in sites}
+    if len(names) < len(sites) or len({Path(data).resolve() for data in sites.values()}) < len(sites):
+        raise NeuroFedError("Two sites have the same name or the same folder. Give each its own.")
     require_free(Path(out), overwrite)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     node_options = [
@@ -95,11 +99,12 @@ def local(
         try:
             parties.require_alive()
             return control.watch(run_id, out=out, overwrite=overwrite, progress=progress, state=state)
-        except KeyboardInterrupt as interrupt:
+        except (KeyboardInterrupt, SystemExit, OSError):  # the last, from a terminal that has closed
+            log.warning("Saving the best model so far.")
             with suppress(NeuroFedError):  # the federation ends with this process, so save what there is
                 control.cancel(run_id, state=state)
                 control.fetch(run_id, out=out, overwrite=overwrite, state=state)
-                interrupt.add_note(f"The best model so far is in {out}.")
+                log.warning("It is in %s.", out)
             raise
         except NeuroFedError:
             parties.require_alive()

@@ -41,11 +41,11 @@ class ProgressDisplay:
 
     def show(self, news: WatchRunResponse) -> None:
         run = news.run
-        self._say_once(f"Run {run.id}: up to {run.planned_rounds} rounds at {', '.join(run.sites)}")
+        self._say_once(f"Run {run.id}, at {', '.join(run.sites)}")
         if run.cohorts:
             scans = sum(cohort.train.scans for cohort in run.cohorts.values())
             self._say_once(f"Training on {scans} {'synthetic ' * is_synthetic(run)}scans")
-        eta = f"about {duration(news.eta_seconds)} left" if news.eta_seconds else ""
+        eta = f"about {duration(max(1, news.eta_seconds))} left" if news.eta_seconds else ""
         for finished in news.rounds:
             self._console.print(
                 f"Round {finished.number}/{run.planned_rounds}  training MAE {figure(scores.training_mae(finished))}  "

@@ -46,7 +46,7 @@ def receive(parts: Iterable[FetchRunResponse]) -> Record:
             case "chunk":
                 payload += part.chunk
     if manifest is None:
-        raise NeuroFedError(f"Run {run.id} is {status_word(run)}, with no finished round to fetch. {run.error}".strip())
+        raise NeuroFedError(f"Run {run.id} ({status_word(run)}) has no finished round to fetch. {run.error}".strip())
     model = Tensors(Layout.from_manifest(manifest), np.frombuffer(payload, np.uint8))
     if model.digest != manifest.digest:
         raise NeuroFedError("The model was damaged on its way here. Fetch it again.")

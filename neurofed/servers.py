@@ -21,8 +21,9 @@ def until_stopped(serving: Coroutine[None, None, None]) -> None:
     async def main() -> None:
         task = asyncio.create_task(serving)
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGTERM, signal.SIGINT):
-                asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+            for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+                if signal.getsignal(number) is not signal.SIG_IGN:
+                    asyncio.get_running_loop().add_signal_handler(number, task.cancel)
         with suppress(asyncio.CancelledError):
             await task
 
@@ -72,6 +73,8 @@ def node(
     configure_logs(log_format)
     if min_subjects < 2:
         raise NeuroFedError("--min-subjects must be at least 2: a figure over one person is that person's value.")
+    if Path(state).resolve().is_relative_to(Path(data).resolve()):
+        raise NeuroFedError(f"{state} is inside the dataset, and would put the site's key there. Give another --state.")
     settings = SiteSettings(
         data=Path(data).absolute(),
         state=Path(state).absolute(),

@@ -119,7 +119,8 @@ def test_a_site_invitation_cannot_be_passed_off_as_a_researchers(federation, tmp
     with pytest.raises(neurofed.NeuroFedError, match="is for a site"):
         neurofed.login(invitation, login=tmp_path / "login.json")
 
-    neurofed.login(invitation.replace("-site-", "-researcher-", 1), login=tmp_path / "login.json")
+    with pytest.raises(neurofed.NeuroFedError, match="has the role site"):
+        neurofed.login(invitation.replace("-site-", "-researcher-", 1), login=tmp_path / "login.json")
     assert Credential.load(tmp_path / "login.json").identity == ("sly", Role.SITE)
 
 
@@ -134,6 +135,9 @@ def test_researchers_keep_to_their_own_runs(federation, tmp_path):
         neurofed.cancel(run, login=alan)
     with pytest.raises(neurofed.NeuroFedError, match='belongs to "grace"'):
         neurofed.fetch(run, out=tmp_path, login=alan)
+    for reference, refusal in (("test", "no run"), ("", "Name the run")):
+        with pytest.raises(neurofed.NeuroFedError, match=refusal):
+            neurofed.cancel(reference, state=federation.state)
     assert neurofed.cancel(run, login=grace).status == "cancelled"
 
 

@@ -83,8 +83,8 @@ def test_predict_names_sessions_and_will_not_replace_other_tables(study, tmp_pat
         neurofed.predict(study[0] / "run", tmp_path, out=study[0] / "large" / "participants.tsv")
 
 
-@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
-def test_stopping_local_leaves_no_process_and_ctrl_c_keeps_the_model(study, tmp_path, how):
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGHUP, signal.SIGKILL])
+def test_stopping_local_leaves_no_process_and_keeps_the_model_if_it_can(study, tmp_path, how):
     (tmp_path / "plan.yaml").write_text(yaml.safe_dump(plan(rounds=9999, training={"patience": 9999})))
     command = [*NEUROFED, "local", "plan.yaml", f"--site=a={study[0] / 'small'}", "--out=run"]
     environment = ENVIRONMENT | {"TMPDIR": str(tmp_path)}
@@ -102,7 +102,7 @@ def test_stopping_local_leaves_no_process_and_ctrl_c_keeps_the_model(study, tmp_
 
     assert len(family) == 3, "a coordinator, an agent and a worker"
     wait_for(lambda: all(map(is_gone, family)))
-    if how == signal.SIGINT:
+    if how != signal.SIGKILL:
         assert json.loads((tmp_path / "run" / "result.json").read_text())["status"] == "cancelled"
         assert not list(tmp_path.glob("neurofed-*"))
 
@@ -131,6 +131,8 @@ def test_mistakes_give_the_cause_and_the_cure(study, tmp_path):
     assert_plain_error(run("local", "iq.yaml", "--site=a=empty", "--out=o"), "has no T1w scans", "sub-01/anat")
     assert_plain_error(run("node", f"--data={data}", "--labels=age", "--state=s"), "not joined", "--invite")
     assert_plain_error(run("coordinator", f"--state={data}", "--listen=127.0.0.1:0"), "holds other files")
+    assert_plain_error(run("local", "iq.yaml", f"--site=a={data}", f"--site=b={data}/.", "--out=o"), "same folder")
+    assert_plain_error(run("node", f"--data={data}", "--labels=age", f"--state={data}/s"), "inside the dataset")
     assert_plain_error(run("runs"), "not logged in", "neurofed login")
     assert_plain_error(run("predict", "empty", data, "--out=p.tsv"), "no model.safetensors")
 

@@ -69,7 +69,8 @@ def test_a_missing_column_names_the_ones_there_and_the_alias_that_works(read):
         ("20-25", 22.5),
         ("XX", '"XX" is not a number in participants.tsv'),
         ("inf", '"inf" is not a number in participants.tsv'),
-        ("6\t1\textra", "its row in participants.tsv has more cells than the header"),
+        ("6\t1\textra", "its row in participants.tsv has 5 cells, and the header 3"),
+        ("1975", "1975 is not an age in years"),
     ],
 )
 def test_one_odd_cell_affects_one_person(read, cell, outcome):
@@ -77,7 +78,7 @@ def test_one_odd_cell_affects_one_person(read, cell, outcome):
     assert list(read.notes) == ([] if isinstance(outcome, str) else ["sub-002"])
 
 
-@pytest.mark.parametrize("code", [-9999, 999, -1])
+@pytest.mark.parametrize("code", [-9999, 999, -1, -888, 9998])
 def test_a_code_for_missing_is_refused_until_the_site_says_what_it_is(read, code):
     table = CLEAN.replace("61", str(code))
     with pytest.raises(NeuroFedError, match=f"--missing-values={code}"):
@@ -91,14 +92,31 @@ def test_a_usual_code_among_like_values_is_a_value(read):
 
 
 def test_commas_are_read_from_the_whole_column_or_refused(read):
-    assert read("participant_id;age\n1;1,234\n2;2,5\n10;1.000,5") == {
-        "sub-001": 1.234,
-        "sub-002": 2.5,
-        "sub-010": 1000.5,
-    }
-    assert read("participant_id;age\n1;1,234\n2;2.5\n10;3")["sub-001"] == 1234
-    with pytest.raises(NeuroFedError, match="decimals or thousands"):
-        read("participant_id;age\n1;1,234\n2;2\n10;3")
+    def volumes(*cells):
+        table = "participant_id;volume\n" + "".join(
+            f"{person};{cell}\n" for person, cell in zip(AGES, cells, strict=True)
+        )
+        return list(read(table, label="volume").values())
+
+    assert volumes("1,234", "2,5", "1.000,5") == [1.234, 2.5, 1000.5]
+    assert volumes("1.234", "1,234,567", "1,000.5") == [1.234, 1234567, 1000.5]
+    assert volumes("34,5", "22.1", "3") == [34.5, 22.1, 3]
+    for unclear in (("1,234", "2", "3"), ("1,234", "2.5", "3"), ("34,5", "34.125", "22.1")):
+        with pytest.raises(NeuroFedError, match="decimals or thousands"):
+            volumes(*unclear)
+
+
+def test_a_short_row_is_skipped_only_where_another_number_could_have_slid_in(read):
+    assert read(CLEAN.replace("\tGent", "")) == AGES
+    slid = read("participant_id\tsex\tage\tiq\nsub-001\tF\t30\t100\nsub-002\t45\t110\n")
+    assert (slid["sub-001"], slid["sub-002"]) == (30, "its row in participants.tsv has 3 cells, and the header 4")
+
+
+def test_only_a_persons_own_age_is_converted_and_only_from_known_units(read):
+    weeks = {"participants.json": json.dumps({"gestational_age": {"Units": "weeks"}, "age": {"Units": "m"}})}
+    assert read(CLEAN.replace("age", "gestational_age"), label="gestational_age", files=weeks) == AGES
+    with pytest.raises(NeuroFedError, match="Write years, months"):
+        read(CLEAN, files=weeks)
 
 
 def test_ids_that_could_mean_two_people_are_refused(read):

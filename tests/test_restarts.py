@@ -22,9 +22,11 @@ from support.scripted import first_weights
 
 
 def test_real_training_ends_with_the_same_weights_after_the_coordinator_and_a_node_are_killed(federation, tmp_path):
+    # Too few validation people to release a score, so that the model kept is the last, from after every kill.
+    options = "--min-subjects=20", "--split-seed=0"
     for seed, name in enumerate("ab"):
         write_site(tmp_path / f"data-{name}", people=50, seed=seed)
-        federation.start_node(name, tmp_path / f"data-{name}")
+        federation.start_node(name, tmp_path / f"data-{name}", *options)
     recipe = plan(rounds=12, sites=["a", "b"], training={"epochs": 2})
     calm = neurofed.run(recipe, out=tmp_path / "calm", state=federation.state, progress=False)
 
@@ -33,13 +35,15 @@ def test_real_training_ends_with_the_same_weights_after_the_coordinator_and_a_no
         wait_for(lambda: federation.run_summary(run).rounds >= after_round)  # noqa: B023
         assert federation.run_summary(run).status == "running"
         federation.kill(victim)
-        federation.start_coordinator() if victim == "coordinator" else federation.start_node("a", tmp_path / "data-a")
+        if victim == "coordinator":
+            federation.start_coordinator()
+        else:
+            federation.start_node("a", tmp_path / "data-a", *options)
     shaken = neurofed.watch(run, out=tmp_path / "shaken", state=federation.state, progress=False)
 
-    assert calm.best_round > 8, "the kept model must come after every kill"
+    assert calm.best_round == shaken.best_round == 12
     digests = [load_weights(tmp_path / out / "model.safetensors")[0].digest for out in ("calm", "shaken")]
     assert digests[0] == digests[1]
-    assert (shaken.rounds, shaken.best_round, shaken.test) == (calm.rounds, calm.best_round, calm.test)
 
 
 def test_finished_work_is_replayed_and_never_done_again(federation, tmp_path):

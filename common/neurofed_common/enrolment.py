@@ -14,7 +14,7 @@ from neurofed_common.v1 import enrolment_pb2, enrolment_pb2_grpc
 
 
 def join(path: Path, invitation: str | Path | None, role: Role, patience_seconds: float = 0) -> Credential:
-    """The credential at `path`, after enrolling if the invitation is new. A restart may repeat a used one."""
+    """The credential at `path`, after enrolling if the invitation is new. A restart may repeat an old one."""
     known = Credential.load(path) if path.exists() else None
     if known and (invitation is None or is_missing_file(invitation)):
         return known
@@ -26,7 +26,10 @@ def join(path: Path, invitation: str | Path | None, role: Role, patience_seconds
             f'{path} belongs to "{known.identity.name}" in the federation at {known.address}, and this invitation '
             f"is for another member or federation. Give it a new {'--state' if role is Role.SITE else '--login'}."
         )
-    if known and known.invitation == str(invitee.parsed.serial_number):
+    if known and (
+        known.invitation == str(invitee.parsed.serial_number)
+        or invitee.parsed.not_valid_before_utc < known.parsed.not_valid_before_utc
+    ):
         return known
     return _enrol(invitee, path, patience_seconds)
 

@@ -95,6 +95,8 @@ class Credential(BaseModel, frozen=True):
         try:
             credential = cls.model_validate_json(path.read_bytes())
         except ValidationError:
-            raise NeuroFedError(f"{path} is damaged. Restore it, or delete it and ask for a new invitation.") from None
+            raise NeuroFedError(
+                f"{path} is not a credential, or is damaged. Check the path, or restore the file."
+            ) from None
         require_format(path, credential.format, FORMAT)
         return credential

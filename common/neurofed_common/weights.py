@@ -42,5 +42,5 @@ def load_weights(path: Path) -> tuple[Tensors, dict[str, Any]]:
     except (SafetensorError, ValueError, KeyError):
         intact = False
     if not intact:
-        raise TensorError(f"{path} is damaged. Fetch it again, or restore it from a backup.")
+        raise TensorError(f"{path} is not a model, or is damaged. Check the path, or get the file again.")
     return tensors, notes

@@ -25,10 +25,10 @@ class RunStore:
     def unfinished(self) -> list[Run]:
         return self._select("WHERE status IN (?, ?) ORDER BY position", RUN_STATUS_QUEUED, RUN_STATUS_RUNNING)
 
-    def find(self, reference: str, submitter: str | None = None) -> Run:
-        """The run with this id, or else the newest with this name, or with no name given the newest of all."""
+    def find(self, reference: str, submitter: str = "") -> Run:
+        """The run with this id, or else the submitter's newest: of this name, if one is given."""
         found = self._select("WHERE id = ?", reference) or self._select(
-            "WHERE ?1 IN (name, '') AND coalesce(?2, submitter) = submitter ORDER BY position DESC LIMIT 1",
+            "WHERE ?1 IN (name, '') AND submitter = ?2 ORDER BY position DESC LIMIT 1",
             reference,
             submitter,
         )
@@ -36,7 +36,7 @@ class RunStore:
             return found[0]
         if reference:
             raise NeuroFedError(f'You have no run "{reference}". `neurofed runs` lists them.')
-        raise NeuroFedError("You have no runs yet. Start one with `neurofed run`.")
+        raise NeuroFedError("You have no runs of your own. `neurofed runs` lists everyone's ids.")
 
     def rounds(self, run_id: str, after: int = 0, limit: int = -1) -> list[Round]:
         query = "SELECT record FROM rounds WHERE run = ? AND number > ? ORDER BY number LIMIT ?"

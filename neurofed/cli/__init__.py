@@ -52,7 +52,9 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # names have accents, whatever the locale
     # Unwind, so that temporary files go. As a container's first process, this would otherwise ignore SIGTERM.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    for ending in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(ending) is signal.SIG_DFL:  # and not ignored, as under nohup
+            signal.signal(ending, lambda number, _: sys.exit(128 + number))
     try:
         app(prog_name="neurofed")
     except NeuroFedError as error:

@@ -1,5 +1,6 @@
 """Options that several commands share, and the three places that any option can come from."""
 
+import os
 import sys
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -70,7 +71,7 @@ class ConfigurableCommand(TyperCommand):
                 )
             if isinstance(value, dict):
                 value = [f"{name}={item}" for name, item in value.items()]
-            values = [str(item) for item in value] if isinstance(value, list) else [value]
+            values = [str(item) for item in value] if isinstance(value, list) else [os.path.expanduser(value)]  # noqa: PTH111
             context.default_map[option.name] = values if option.multiple else ",".join(values)
 
     def invoke(self, ctx: Any) -> Any:

@@ -5,6 +5,7 @@ import json
 import logging
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +15,8 @@ if TYPE_CHECKING:
 
 class _CurrentStderr(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        print(record.getMessage(), file=sys.stderr)  # looked up each time, since the live view replaces it
+        with suppress(OSError):  # the terminal may have closed
+            print(record.getMessage(), file=sys.stderr)  # looked up each time, since the live view replaces it
 
 
 def show_log() -> None:
@@ -37,7 +39,7 @@ def print_table(*rows: Sequence[str]) -> None:
 def print_result(result: "RunResult", out: Path | None) -> None:
     from neurofed.wording import SYNTHETIC_NOTICE, figure
 
-    print(f"Run {result.run} is {result.status}: {result.rounds} rounds, of which round {result.best_round} is kept.")
+    print(f"Run {result.run}: {result.status}. The model kept is from round {result.best_round} of {result.rounds}.")
     if result.status == "completed":
         rows = [("SITE", "TEST SCANS", "MAE", "GUESSING THE MEAN", "PEARSON R")]
         for name, test in (*((name, site.test) for name, site in result.sites.items()), ("All sites", result.test)):

@@ -84,12 +84,12 @@ def run(
     login: options.Login = None,
 ) -> None:
     """Submit a plan, show its progress, and fetch the results. Ctrl-C leaves the run going."""
-    if detach:
-        print(neurofed.submit(plan, state=state, login=login))
-    elif out:
+    if detach == bool(out):
+        raise NeuroFedError("Give either --out DIR for the results, or --detach to fetch them later.")
+    if out:
         print_result(neurofed.run(plan, out=out, overwrite=overwrite, state=state, login=login), out)
     else:
-        raise NeuroFedError("Give --out DIR for the results, or --detach to fetch them later.")
+        print(neurofed.submit(plan, state=state, login=login))
 
 
 def runs(as_json: options.Json = False, state: options.OwnerState = None, login: options.Login = None) -> None:

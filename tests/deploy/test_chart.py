@@ -52,7 +52,8 @@ def cluster(tmp_path_factory):
         "etcd --listen-client-urls=http://127.0.0.1:23790 --advertise-client-urls=http://127.0.0.1:23790",
         "kube-apiserver --etcd-servers=http://127.0.0.1:23790 --bind-address=127.0.0.1 --advertise-address=127.0.0.1 "
         "--secure-port=16443 --endpoint-reconciler-type=none --cert-dir=certs --token-auth-file=tokens.csv "
-        "--authorization-mode=RBAC --service-account-key-file=accounts.key --service-account-signing-key-file=accounts.key "
+        "--authorization-mode=RBAC --service-account-key-file=accounts.key "
+        "--service-account-signing-key-file=accounts.key "
         "--service-account-issuer=https://127.0.0.1:16443 --service-cluster-ip-range=10.96.0.0/24",
     )
     environment = {"KUBECONFIG": str(folder / "config"), "KUBECACHEDIR": str(folder / "cache")}
@@ -166,6 +167,7 @@ def test_the_rendered_coordinator_accepts_a_node_and_resumes_its_run_after_an_up
     run_id = neurofed.submit(plan(rounds=40, sites=["site"], training={"epochs": 2, "patience": 40}), login=login)
     wait_for(lambda: neurofed.runs(login=login)[0].rounds >= 2)
 
+    run("podman", "stop", coordinator)  # SIGTERM, as from the kubelet
     coordinator = play("--set=logFormat=text")
 
     assert neurofed.watch(run_id, login=login, progress=False).rounds == 40

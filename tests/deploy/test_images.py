@@ -50,9 +50,7 @@ def login():
 def test_the_coordinators_image_is_small_and_has_no_torch(capsys):
     base, coordinator, node = (inspect(image)["Size"] / 1e6 for image in ("test-base", COORDINATOR_IMAGE, NODE_IMAGE))
     with capsys.disabled():
-        print(
-            f"\nOver a base of {base:.0f} MB, the coordinator adds {coordinator - base:.0f} and the node {node - base:.0f}."
-        )
+        print(f"\nMB: base {base:.0f}, coordinator +{coordinator - base:.0f}, node +{node - base:.0f}")
     assert coordinator - base < 200
     assert (
         "No module named 'torch'"

@@ -25,7 +25,8 @@ def type_check(dashboard):
     """`Plain` turns Grafana's enums into the strings that JSON holds."""
     lines = [
         "import type { Dashboard } from '@grafana/schema';",
-        "type Plain<T> = 0 extends 1 & T ? any : T extends string ? `${T}` : T extends object ? { [K in keyof T]: Plain<T[K]> } : T;",
+        "type Plain<T> = 0 extends 1 & T ? any : T extends string ? `${T}`",
+        "  : T extends object ? { [K in keyof T]: Plain<T[K]> } : T;",
         f"const dashboard: Plain<Dashboard> = {json.dumps(dashboard, indent=1)};",
     ]
     for kind, module in PANEL_TYPES.items():

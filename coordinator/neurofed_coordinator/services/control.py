@@ -32,7 +32,7 @@ class ControlService(ControlServiceServicer):
 
     def _own_run(self, reference: str, context: Context) -> Run:
         name, role = caller(context)
-        run = self._queue.store.find(reference, None if role is Role.OWNER else name)
+        run = self._queue.store.find(reference, name)
         if role is not Role.OWNER and run.submitter != name:
             raise DeniedError(f'Run {run.id} belongs to "{run.submitter}". Ask them, or the federation\'s owner.')
         return run
@@ -95,6 +95,8 @@ class ControlService(ControlServiceServicer):
                 await asyncio.sleep(_WATCH_SECONDS)
 
     async def CancelRun(self, request: pb.CancelRunRequest, context: Context) -> pb.CancelRunResponse:
+        if not request.run:
+            raise NeuroFedError("Name the run to cancel. `neurofed runs` lists them.")
         run = self._own_run(request.run, context)
         self._queue.cancel(run)
         return pb.CancelRunResponse(run=run)

@@ -13,12 +13,13 @@ from neurofed_common.errors import NeuroFedError, SiteError
 from neurofed_common.v1.task_pb2 import FAILURE_LABELS_UNREADABLE
 from neurofed_node.datasets import numbers
 from neurofed_node.datasets.bids import Scan, read_sidecar
-from neurofed_node.datasets.tables import Table, heading
+from neurofed_node.datasets.tables import Table, cell, heading
 from neurofed_node.settings import LabelSource
 
 log = logging.getLogger(__name__)
 
-_PER_YEAR = {"month": 12.0, "week": 365.25 / 7, "day": 365.25}
+_PER_YEAR = {"y|yrs?|years?": 1.0, "mos?|mths?|months?": 12.0, "w|wks?|weeks?": 365.25 / 7, "d|days?": 365.25}
+_AGES = (-1, 125)  # years, from before birth
 
 
 @dataclass
@@ -53,15 +54,15 @@ class _Names:
     def _core(self, name: str) -> str:
         return re.sub(r"^0+(?=\d+$)", "", name.casefold().removeprefix(self._prefix).removesuffix(".0"))
 
-    def match(self, cell: str, table: Table, spelt_out: Collection[str] = ()) -> str | None:
+    def match(self, typed: str, table: Table, spelt_out: Collection[str] = ()) -> str | None:
         """`spelt_out` holds the table's IDs: a folder that has a row of its own takes no near match."""
-        if cell in self._names:
-            return cell
-        found = [name for name in self._by_core.get(self._core(cell), []) if name not in spelt_out]
-        if self._prefix + cell in found and (len(found) == 1 or cell.startswith("0")):
-            return self._prefix + cell
+        if typed in self._names:
+            return typed
+        found = [name for name in self._by_core.get(self._core(typed), []) if name not in spelt_out]
+        if self._prefix + typed in found and (len(found) == 1 or typed.startswith("0")):
+            return self._prefix + typed
         if len(found) > 1:
-            raise NeuroFedError(f'"{cell}" in {table.path} could mean {" or ".join(found)}. Write the ID in full.')
+            raise NeuroFedError(f'"{typed}" in {table.path} could mean {" or ".join(found)}. Write the ID in full.')
         return found[0] if found else None
 
 
@@ -79,11 +80,26 @@ def _sources(root: Path, people: Collection[str]) -> Iterator[_Source]:
             log.warning("%s", error)
 
 
+def _is_age(label: LabelSource) -> bool:
+    """A person's age now, and not a gestational age or an age gap."""
+    return any(re.fullmatch(r"age(_at_(scan|mri|visit))?", heading(name)) for name in (label.name, label.column))
+
+
 def _units_per_year(root: Path, source: _Source, column: str) -> float:
     for sidecar in (source.table.path.with_suffix(".json"), *([root / "sessions.json"] if source.person else [])):
         for name, entry in read_sidecar(sidecar).items():
-            if heading(name) == heading(column) and isinstance(entry, dict):
-                return _PER_YEAR.get(str(entry.get("Units", "")).strip().casefold().removesuffix("s"), 1.0)
+            if heading(name) == heading(column) and isinstance(entry, dict) and entry.get("Units"):
+                units = set(re.findall("[a-z]+", str(entry["Units"]).casefold()))
+                found = [
+                    per_year
+                    for pattern, per_year in _PER_YEAR.items()
+                    if any(re.fullmatch(pattern, unit) for unit in units)
+                ]
+                if len(found) != 1:
+                    raise NeuroFedError(
+                        f'{sidecar} gives "{column}" in {entry["Units"]!r}. Write years, months, weeks or days.'
+                    )
+                return found[0]
     return 1.0
 
 
@@ -119,37 +135,55 @@ def _entries(root: Path, label: LabelSource, scans: Sequence[Scan]) -> dict[str,
             continue
         who, when = table.find("participant_id"), table.find("session_id")
         when = table.find("session") if when is None else when
-        ids = {row[who] for row in table.rows} if who is not None else set()
-        mark = numbers.decimal_mark([row[column] for row in table.rows], f'"{label.column}" in {table.path}')
-        is_age = "age" in (*heading(label.name).split("_"), *heading(label.column).split("_"))
-        per_year = _units_per_year(root, source, label.column) if is_age else 1.0
+        ids = {cell(row, who) for row in table.rows} if who is not None else set()
+        numbers.require_clear_marks([cell(row, column) for row in table.rows], f'"{label.column}" in {table.path}')
+        per_year = _units_per_year(root, source, label.column) if _is_age(label) else 1.0
+        shortest = _shortest_safe_row(table, column)
         for row in table.rows:
-            if not (person := source.person or people.match(row[who or 0], table, ids)):
+            if not (person := source.person or people.match(cell(row, who or 0), table, ids)):
                 continue
             session = None
-            if when is not None and not numbers.is_missing(row[when]) and sessions[person]:
+            if when is not None and not numbers.is_missing(cell(row, when)) and sessions[person]:
                 session = _Names("ses-", sessions[person]).match(row[when], table) or row[when]
-            value, remark = _read_cell(row, column, table, mark, label)
-            as_typed += [] if value is None else [value]
-            entries[person].append(_Entry(session, source.rank, None if value is None else value / per_year, remark))
+            if any(row[len(table.columns) :]) or column < len(row) < shortest:
+                value, remark = (
+                    None,
+                    f"its row in {table.path.name} has {len(row)} cells, and the header {len(table.columns)}",
+                )
+            else:
+                value, remark = _read_cell(cell(row, column), table, label)
+            if value is not None:
+                as_typed.append(value)
+                value /= per_year
+                if _is_age(label) and not _AGES[0] <= value <= _AGES[1] and value not in label.real_values:
+                    value, remark = None, f"{value:g} is not an age in years"
+            entries[person].append(_Entry(session, source.rank, value, remark))
     numbers.refuse_codes(as_typed, label.real_values, f'The column "{label.column}" in {root}')
     return entries
 
 
-def _read_cell(
-    row: list[str], column: int, table: Table, mark: str, label: LabelSource
-) -> tuple[float | None, str | None]:
-    if any(row[len(table.columns) :]):
-        return None, f"its row in {table.path.name} has more cells than the header"
-    if numbers.is_missing(row[column]):
+def _shortest_safe_row(table: Table, column: int) -> int:
+    """A short row may have lost empty cells at its end, or else one before the label, which shifts a later one in.
+
+    That can pass unseen only if the later column holds numbers too.
+    """
+    width = max(index for index, name in enumerate(table.columns) if name) + 1
+    for shift in range(1, width - column):
+        if any(re.fullmatch(r"[+-]?[\d.,]*\d", cell(row, column + shift)) for row in table.rows):
+            return width - shift + 1
+    return 0
+
+
+def _read_cell(text: str, table: Table, label: LabelSource) -> tuple[float | None, str | None]:
+    if numbers.is_missing(text):
         return None, None
     try:
-        value, note = numbers.parse_number(row[column], mark)
+        value, note = numbers.parse_number(text)
     except ValueError as error:
         return None, f"{error} in {table.path.name}"
     if value in label.missing_values:
         return None, None
-    return value, note and f'"{row[column]}" is read as {note}, {value:g}'
+    return value, note and f'"{text}" is read as {note}, {value:g}'
 
 
 def read_labels(root: Path, label: LabelSource, scans: Sequence[Scan]) -> Labels:

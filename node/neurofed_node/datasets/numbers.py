@@ -7,44 +7,46 @@ from collections.abc import Collection, Sequence
 from neurofed_common.errors import NeuroFedError
 
 _MISSING = {"", "n/a", "na", "nan", "#n/a", "n.a.", "null", "none", "-", "."}
-_CODES = {-1, -9, -99, -999, -9999, -99999, 99, 777, 888, 999, 7777, 8888, 9999, 99999}
+_REPEATS = {int(digit * length) for digit in "789" for length in range(2, 7)} | {997, 998, 9997, 9998}
+_CODES = {-1, -7, -8, -9, *(-code for code in _REPEATS), *(_REPEATS - {77, 88})}
 _LARGEST = 1e30
 
 _NUMBER = r"(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?"
-_GROUPED = r"[+-]?[1-9]\d{{0,2}}(?:{0}\d{{3}})+(?:{1}\d*)?"
+_GROUPED = r"[+-]?[1-9]\d{{0,2}}(?:[{0}]\d{{3}})+(?:[{1}]\d*)?"
 
 
 def is_missing(cell: str) -> bool:
     return cell.casefold() in _MISSING
 
 
-def _is_grouped(cell: str, thousands: str, decimal: str) -> bool:
-    return bool(re.fullmatch(_GROUPED.format(re.escape(thousands), re.escape(decimal)), cell))
+def _is_ambiguous(cell: str, mark: str) -> bool:
+    return bool(re.fullmatch(rf"[+-]?[1-9]\d{{0,2}}[{mark}]\d{{3}}", cell))
 
 
-def decimal_mark(cells: Collection[str], where: str) -> str:
-    """ "," or ".", from the cells that can be read only one way. `1,234` alone could be either."""
-    for mark, other in (",.", ".,"):
-        if any(
-            re.fullmatch(rf"[+-]?[\d{other}]*[{mark}]\d+", cell) and not _is_grouped(cell, mark, other)
-            for cell in cells
-        ):
-            return mark
+def require_clear_marks(cells: Collection[str], where: str) -> None:
+    """`1,234` is a decimal among decimal commas, and `1.234` unless there are any. Otherwise it could be either."""
+    marks = {
+        mark
+        for mark in ",."
+        for cell in cells
+        if re.fullmatch(rf"[+-]?[\d.,]*[{mark}]\d+", cell) and cell.count(mark) == 1 and not _is_ambiguous(cell, mark)
+    }
     for cell in cells:
-        if cell.count(",") == 1 and _is_grouped(cell, ",", "."):
+        if (_is_ambiguous(cell, ",") and marks != {","}) or (_is_ambiguous(cell, ".") and "," in marks):
             raise NeuroFedError(
-                f'{where} has "{cell}", whose comma could mark decimals or thousands. '
-                "Save the numbers with a decimal point and no thousands separator."
+                f'{where} has "{cell}", whose mark could be for decimals or thousands. '
+                "Save all its numbers with a decimal point and no thousands separator."
             )
-    return "."
 
 
-def parse_number(cell: str, mark: str) -> tuple[float, str | None]:
+def parse_number(cell: str) -> tuple[float, str | None]:
     """A cell's value, with a note if it had to be interpreted. Raises ValueError if it has none."""
-    thousands = "," if mark == "." else "."
     text = cell.casefold().replace("−", "-").replace("–", "-")
     text = re.sub(r"(?<=\d)[\s'\u2019](?=\d{3}\b)", "", text)
-    text = (text.replace(thousands, "") if _is_grouped(text, thousands, mark) else text).replace(",", ".")
+    for thousands, decimal in (",.", ".,"):
+        if re.fullmatch(_GROUPED.format(thousands, decimal), text) and not _is_ambiguous(text, thousands):
+            text = text.replace(thousands, "")
+    text = text.replace(",", ".")
     if re.fullmatch(rf"[+-]?{_NUMBER}", text):
         value, note = float(text), None
     elif capped := re.fullmatch(rf"({_NUMBER})\s*\+", text):

@@ -19,11 +19,15 @@ def heading(name: str) -> str:
     return re.sub(r"[\s_]+", "_", name.strip().casefold())
 
 
+def cell(row: list[str], column: int) -> str:
+    return row[column] if column < len(row) else ""
+
+
 @dataclass(frozen=True)
 class Table:
     path: Path
     columns: list[str]
-    rows: list[list[str]]  # each at least as long as `columns`
+    rows: list[list[str]]  # as they are in the file, so some may be short or long
 
     @classmethod
     def read(cls, path: Path, key: str) -> Self:
@@ -35,8 +39,8 @@ class Table:
                     if key in map(heading, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])):
                         # Strict, because a stray quote would otherwise swallow the rows below it.
                         reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True, strict=True)
-                        columns, *rows = ([cell.strip() for cell in row] for row in reader)
-                        return cls(path, columns, [row + [""] * (len(columns) - len(row)) for row in rows if any(row)])
+                        columns, *rows = ([text.strip() for text in row] for row in reader)
+                        return cls(path, columns, [row for row in rows if any(row)])
         except csv.Error as error:
             raise NeuroFedError(f"{path} is not a valid table ({error}). Look for a stray quotation mark.") from None
         raise NeuroFedError(f'{path} has no column "{key}". Add it to the header, with tabs between the columns.')
