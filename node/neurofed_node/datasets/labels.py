@@ -145,6 +145,7 @@ def _entries(root: Path, label: LabelSource, scans: Sequence[Scan]) -> dict[str,
             session = None
             if when is not None and not numbers.is_missing(cell(row, when)) and sessions[person]:
                 session = _Names("ses-", sessions[person]).match(row[when], table) or row[when]
+            remark: str | None
             if any(row[len(table.columns) :]) or column < len(row) < shortest:
                 value, remark = (
                     None,
