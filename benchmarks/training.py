@@ -91,6 +91,8 @@ def flightcase_rounds(root, scans):
 
 
 def measure(side, root, scans, rounds):
+    import monai  # noqa: F401  (before the clock starts, for both sides)
+
     one_round = flightcase_rounds(root, scans) if side == "flightcase" else neurofed_rounds(root, scans, side)
     seconds = []
     for number in range(1, rounds + 2):

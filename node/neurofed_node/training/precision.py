@@ -20,8 +20,8 @@ class Compute:
     def best(cls, mixed: bool = True) -> Self:
         """CUDA when present, and half precision only where the hardware has it: emulated, it is slower."""
         if torch.cuda.is_available():
-            half = torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
-            return cls(torch.device("cuda"), half if mixed else None)
+            # Not bfloat16: cuDNN's BatchNorm does not take it, which makes a step half as long again.
+            return cls(torch.device("cuda"), torch.float16 if mixed else None)
         native = torch.cpu._is_avx512_bf16_supported()
         return cls(torch.device("cpu"), torch.bfloat16 if mixed and native else None)
 
@@ -46,6 +46,9 @@ class Compute:
         pools = [layer for layer in network.modules() if isinstance(layer, nn.AvgPool3d | nn.AdaptiveAvgPool3d)]
         for layer in (convolutions[0], *pools):
             layer.register_forward_hook(_stay_channels_last)
+        stem = convolutions[0]
+        if self.on_gpu and (stem.kernel_size, stem.stride, stem.padding) == ((7, 7, 7), (2, 2, 2), (3, 3, 3)):
+            stem.forward = partial(folded_stem, stem)  # type: ignore[method-assign]
         if not self.on_gpu:
             for layer in convolutions:
                 if (layer.kernel_size, layer.stride, layer.padding, layer.groups) == (
@@ -78,6 +81,20 @@ def _stay_channels_last(_: nn.Module, inputs: tuple[Tensor], output: Tensor) -> 
 def _pointwise(layer: nn.Conv3d, features: Tensor) -> Tensor:
     """A 1×1×1 convolution as a matrix product. The CPU's own takes a slow, channels-first path."""
     return nn.functional.linear(features.movedim(1, -1), layer.weight.flatten(1), layer.bias).movedim(-1, 1)
+
+
+def _fold(volumes: Tensor) -> Tensor:
+    """Each 2×2×2 block of voxels becomes eight channels of one voxel."""
+    n, channels, x, y, z = volumes.shape
+    blocks = volumes.reshape(n, channels, x // 2, 2, y // 2, 2, z // 2, 2).permute(0, 2, 4, 6, 1, 3, 5, 7)
+    return blocks.reshape(n, x // 2, y // 2, z // 2, 8 * channels).movedim(-1, 1)
+
+
+def folded_stem(layer: nn.Conv3d, scans: Tensor) -> Tensor:
+    """A 7³ convolution of stride 2 as the equal 4³ one on folded scans. Tensor cores need eight channels."""
+    padding = [width for side in reversed(scans.shape[2:]) for width in (3, 3 + side % 2)]
+    weight = nn.functional.pad(layer.weight, (0, 1) * 3)
+    return nn.functional.conv3d(_fold(nn.functional.pad(scans, padding)), _fold(weight), layer.bias)
 
 
 def _in_float32(layer: nn.Module, when: Callable[[Tensor], bool]) -> None:

@@ -39,7 +39,7 @@ class Trainer(Predictor):
                 "exp_avg_sq": torch.zeros_like(parameter),
             }
             self._moments |= {f"{name}.{kind}": moment for kind, moment in state.items()}
-        # float16, on GPUs without bfloat16, would lose small gradients unless the loss is scaled.
+        # float16 would lose small gradients unless the loss is scaled.
         self._scaler = torch.amp.GradScaler(device.type, init_scale=2.0**10, enabled=self.compute.half == torch.float16)
         self._batch_norms = [layer for layer in self.network.modules() if isinstance(layer, torch.nn.BatchNorm3d)]
         self._graphs: dict[torch.Size, graph.Backward] = {}
