@@ -77,10 +77,11 @@ async def _round(
     task = Task(train=Task.Train(round=number, learning_rate=learning_rate, scale=run.scale))
     model, trained = await federation.mean(task, model, sizes)
     # The checkpoint is written while the sites validate it.
-    validated, _ = await asyncio.gather(
-        federation.ask(Task(validate=Task.Validate(round=number, scale=run.scale)), model),
-        asyncio.to_thread(store.save_checkpoint, run.id, number, model),
-    )
+    saving = asyncio.create_task(asyncio.to_thread(store.save_checkpoint, run.id, number, model))
+    try:
+        validated = await federation.ask(Task(validate=Task.Validate(round=number, scale=run.scale)), model)
+    finally:
+        await saving
     return model, Round(
         number=number,
         learning_rate=learning_rate,

@@ -104,8 +104,9 @@ class Agent:
             try:
                 if self._order and self._order.HasField("assignment"):
                     await courier.deliver(await self._answer(self._order, workspace, courier))
-            except (grpc.RpcError, OSError) as error:
-                log.debug("A transfer broke off: %s", error)
+            except Exception as error:  # if this loop ended, the run would wait for ever
+                level = logging.DEBUG if isinstance(error, grpc.RpcError) else logging.WARNING
+                log.log(level, "A transfer broke off: %s", error)
                 self.vitals.gauges.retries += 1
                 await asyncio.sleep(_RETRY_SECONDS)
                 self._fresh_order.set()
