@@ -72,7 +72,7 @@ def learning_curves(label: str, result: RunResult, rounds: Sequence[Round]) -> s
         axes.grid(axis="y", color="#e6e9ee")
     legend["Model kept"] = right.axvline(result.best_round, color=_INK, lw=1, ls=":")
     # A wild early round must not flatten the rest.
-    top = min(float(np.nanmax(peaks)), 2 * float(np.nanpercentile(peaks, 85)))
+    top = min(float(np.nanmax(peaks)), 3 * float(np.nanpercentile(peaks, 85)))
     left.set(ylabel=_axis_label(label, result), ylim=(0, 1.05 * top or 1))
     figure.legend(list(legend.values()), list(legend), loc="outside lower center", ncols=min(len(legend), 5))
     return _svg(figure)
