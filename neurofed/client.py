@@ -46,7 +46,7 @@ def connect(state: StrPath | None, login: StrPath | None) -> Iterator[ControlSer
 
 
 def follow(
-    run: str, state: StrPath | None, login: StrPath | None, on_outage: Callable[[NeuroFedError], None]
+    run: str, state: StrPath | None, login: StrPath | None, on_outage: Callable[[], None]
 ) -> Iterator[pb.WatchRunResponse]:
     """Each change in a run until it ends. Once the coordinator has answered, its restarts are waited out."""
     seen, answered = 0, False
@@ -57,8 +57,8 @@ def follow(
                     run, seen, answered = news.run.id, seen + len(news.rounds), True
                     yield news
             return
-        except link.UnreachableError as error:
+        except link.UnreachableError:
             if not answered:
                 raise
-            on_outage(error)
+            on_outage()
             time.sleep(_RECONNECT_SECONDS)

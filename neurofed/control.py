@@ -17,7 +17,6 @@ from neurofed.wording import activity_word, device_word, state_word
 from neurofed_common.enrolment import join
 from neurofed_common.errors import NeuroFedError
 from neurofed_common.identity import Role
-from neurofed_common.invitation import read_invitation
 from neurofed_common.link import CALL_SECONDS, METADATA
 from neurofed_common.runs import status_word
 from neurofed_common.v1 import control_pb2 as pb
@@ -89,7 +88,6 @@ def revoke(name: str, *, state: StrPath | None = None, login: StrPath | None = N
 
 def login(invitation: StrPath, *, login: StrPath | None = None) -> str:
     """Join as a researcher, with an invitation or a file that holds one. Returns your name in the federation."""
-    read_invitation(str(invitation), Role.RESEARCHER)  # `join` would pass over a missing file
     name = join(login_file(login), str(invitation), Role.RESEARCHER).identity.name
     sites(login=login)  # an old invitation enrols nobody, and its holder may have been revoked since
     return name

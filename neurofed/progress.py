@@ -10,7 +10,6 @@ from rich.table import Table
 
 from neurofed.wording import activity_word, duration, figure, state_word
 from neurofed_common import scores
-from neurofed_common.errors import NeuroFedError
 from neurofed_common.runs import is_synthetic
 from neurofed_common.v1.control_pb2 import SITE_STATE_ONLINE, WatchRunResponse
 from neurofed_common.v1.run_pb2 import RUN_STATUS_QUEUED
@@ -36,7 +35,7 @@ class ProgressDisplay:
     def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
         self._live.stop()
 
-    def outage(self, error: NeuroFedError) -> None:
+    def outage(self) -> None:
         self._held_up_by("The coordinator has stopped answering. The run resumes when it is back.")
 
     def show(self, news: WatchRunResponse) -> None:

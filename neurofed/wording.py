@@ -2,7 +2,7 @@
 
 import math
 
-from neurofed_common.runs import activity_name
+from neurofed_common.runs import enum_word
 from neurofed_common.v1.control_pb2 import Site, SiteState
 from neurofed_common.v1.node_pb2 import Activity, Device
 
@@ -10,17 +10,17 @@ SYNTHETIC_NOTICE = "The data is synthetic: these figures show that the system wo
 
 
 def state_word(site: Site) -> str:
-    return SiteState.Name(site.state).removeprefix("SITE_STATE_").lower()
+    return enum_word(SiteState, site.state)
 
 
 def activity_word(site: Site) -> str | None:
     activity = site.heartbeat.activity
-    return activity_name(activity) if activity in Activity.values()[1:] else None
+    return enum_word(Activity, activity) if activity in Activity.values()[1:] else None
 
 
 def device_word(site: Site) -> str | None:
     device = site.heartbeat.device
-    return Device.Name(device).removeprefix("DEVICE_").lower() if device in Device.values()[1:] else None
+    return enum_word(Device, device) if device in Device.values()[1:] else None
 
 
 def figure(value: float | None) -> str:

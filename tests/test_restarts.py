@@ -57,6 +57,7 @@ def test_finished_work_is_replayed_and_never_done_again(federation, tmp_path):
 
     federation.kill("coordinator")
     federation.kill("quick")
+    (federation.folder / "quick" / "invitation").unlink()  # it was used, so a restart does without it
     (federation.folder / "slow" / "go").touch()
     federation.start_scripted("quick", scans=10, adds=1)
     federation.start_coordinator()

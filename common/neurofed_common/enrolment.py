@@ -9,14 +9,14 @@ from neurofed_common import link
 from neurofed_common.errors import NeuroFedError
 from neurofed_common.files import write_private
 from neurofed_common.identity import Credential, Role, certificate_request, key_pem, load_key, new_key
-from neurofed_common.invitation import is_missing_file, read_invitation
+from neurofed_common.invitation import read_invitation
 from neurofed_common.v1 import enrolment_pb2, enrolment_pb2_grpc
 
 
 def join(path: Path, invitation: str | Path | None, role: Role, patience_seconds: float = 0) -> Credential:
     """The credential at `path`, after enrolling if the invitation is new. A restart may repeat an old one."""
     known = Credential.load(path) if path.exists() else None
-    if known and (invitation is None or is_missing_file(invitation)):
+    if known and invitation is None:
         return known
     if invitation is None:
         raise NeuroFedError("This node has not joined a federation yet. Start it with --invite.")

@@ -1,6 +1,7 @@
 """Questions that every party asks of a run and its sites."""
 
-from neurofed_common.v1.node_pb2 import Activity
+from neurofed_common.v1.control_pb2 import SiteState
+from neurofed_common.v1.node_pb2 import Activity, Device
 from neurofed_common.v1.run_pb2 import RUN_STATUS_QUEUED, RUN_STATUS_RUNNING, Run, RunStatus
 
 
@@ -8,13 +9,14 @@ def has_ended(run: Run) -> bool:
     return run.status not in (RUN_STATUS_QUEUED, RUN_STATUS_RUNNING)
 
 
+def enum_word(enum: "type[Activity | Device | RunStatus | SiteState]", value: int) -> str:
+    """`online` for SITE_STATE_ONLINE. Each of these enums' values ends in one word."""
+    return enum.DESCRIPTOR.values_by_number[value].name.rpartition("_")[2].lower()
+
+
 def status_word(run: Run) -> str:
     """queued, running, completed, failed or cancelled."""
-    return RunStatus.Name(run.status).removeprefix("RUN_STATUS_").lower()
-
-
-def activity_name(activity: Activity.ValueType) -> str:
-    return Activity.Name(activity).removeprefix("ACTIVITY_").lower()
+    return enum_word(RunStatus, run.status)
 
 
 def is_synthetic(run: Run) -> bool:

@@ -32,10 +32,10 @@ class Federation:
     ) -> tuple[Tensors, dict[str, Result]]:
         """The weighted mean of the tensors from the sites in `weights`, and their scalars."""
         step = await self._complete(task, model, weights, self._spools)
-        updates = [(step.updates[site].path, weights[site]) for site in sorted(weights)]
+        updates = [(step.update(site).path, weights[site]) for site in sorted(weights)]
 
         def fold() -> Tensors:
-            mean = weighted_mean(step.updates[min(weights)].layout, updates)
+            mean = weighted_mean(step.update(min(weights)).layout, updates)
             for path, _ in updates:
                 path.unlink(missing_ok=True)
             return mean

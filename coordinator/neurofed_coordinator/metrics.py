@@ -14,13 +14,14 @@ from neurofed_common.heartbeats import heartbeat_metrics
 from neurofed_common.identity import Identity
 from neurofed_common.monitoring import family
 from neurofed_common.plan import parse_plan
+from neurofed_common.runs import enum_word
 from neurofed_common.v1.control_pb2 import SiteState
 from neurofed_common.v1.run_pb2 import RUN_STATUS_QUEUED, Round, Run
 from neurofed_coordinator.members import Members
 from neurofed_coordinator.run_queue import RunQueue
 from neurofed_coordinator.sites import Sites
 
-_STATES = {number: name.removeprefix("SITE_STATE_").lower() for name, number in SiteState.items() if number}
+_STATES = {number: enum_word(SiteState, number) for number in SiteState.values() if number}
 
 
 class FederationMetrics(Collector):
@@ -86,8 +87,7 @@ class FederationMetrics(Collector):
         )
 
     def _run_metrics(self, run: Run) -> Iterator[Metric]:
-        federation = self._queue.federation
-        waiting = federation.step.waiting_for if federation and federation.step else set()
+        federation, waiting = self._queue.federation, self._queue.waiting_for(run)
         for name, meaning, value in (
             ("active", "1 while the run is training.", federation is not None),
             ("rounds_finished", "Rounds finished.", run.finished_rounds),

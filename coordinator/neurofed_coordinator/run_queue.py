@@ -20,6 +20,7 @@ from neurofed_coordinator import workflow
 from neurofed_coordinator.federation import Federation
 from neurofed_coordinator.run_store import RunStore
 from neurofed_coordinator.sites import Sites
+from neurofed_coordinator.step import Step
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +36,14 @@ class RunQueue:
         self._spools = spools
         self._training: asyncio.Task[None] | None = None
         spools.mkdir(exist_ok=True)
+
+    @property
+    def step(self) -> Step | None:
+        """The open step of the run in training."""
+        return self.federation.step if self.federation else None
+
+    def waiting_for(self, run: Run) -> set[str]:
+        return self.step.waiting_for if self.step and self.step.run.id == run.id else set()
 
     def submit(self, plan: Plan, submitter: str) -> Run:
         plan = plan.model_copy(update={"sites": self._roster(plan)})

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import socket
-from collections.abc import Sequence
 from contextlib import AsyncExitStack, closing
 from pathlib import Path
 
@@ -36,9 +35,12 @@ log = logging.getLogger(__name__)
 STATE_FORMAT = 1
 
 
-def _bind(server: grpc.aio.Server, listen: Address, key: str, chain: Sequence[x509.Certificate]) -> int:
-    own, authority = (certificate_pem(certificate).encode() for certificate in chain)
-    tls = grpc.ssl_server_credentials([(key.encode(), own)], authority, require_client_auth=True)
+def _bind(
+    server: grpc.aio.Server, listen: Address, key: str, own: x509.Certificate, authority: x509.Certificate
+) -> int:
+    tls = grpc.ssl_server_credentials(
+        [(key.encode(), certificate_pem(own).encode())], certificate_pem(authority).encode(), require_client_auth=True
+    )
     try:
         return server.add_secure_port(str(listen), tls)
     except RuntimeError:
@@ -64,7 +66,7 @@ async def serve(state: Path, listen: Address, public: Address | None, metrics: A
         queue = RunQueue(RunStore(database, state / "checkpoints"), sites, state / "spool")
         server = grpc.aio.server(interceptors=[Gate(members)], options=SERVER_OPTIONS)
         key, certificate = authority.server_pair()
-        port = _bind(server, listen, key, (certificate, authority.certificate))
+        port = _bind(server, listen, key, certificate, authority.certificate)
         public = public or Address(socket.gethostname() if listen.is_wildcard else listen.host, port)
         add_EnrolmentServiceServicer_to_server(EnrolmentService(members), server)
         add_NodeServiceServicer_to_server(NodeService(queue, sites), server)

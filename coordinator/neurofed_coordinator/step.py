@@ -68,7 +68,6 @@ class Step:
         self.assignment = Assignment(step_id=self.id, plan=run.plan, task=task, model=model.manifest if model else None)
         self.waiting_for = set(names)
         self.results: dict[str, Result] = {}
-        self.updates: dict[str, Spool] = {}
         self._sites = sites
         self._spools = spools
         self._uploads: dict[str, _Upload] = {}
@@ -81,19 +80,23 @@ class Step:
         if self._failure:
             raise self._failure
 
-    def fail(self, failure: Exception) -> None:
+    def update(self, site: str) -> Spool:
+        """A site's tensors, which are whole and checked once the step has finished."""
+        return self._uploads[site].spool
+
+    def _fail(self, failure: Exception) -> None:
         self._failure = self._failure or failure
         self.waiting_for.clear()
         self._closed.set()
 
-    def deliver(self, site: str, result: Result, manifest: Manifest | None) -> Receipt:
+    def deliver(self, site: str, result: Result, manifest: Manifest) -> Receipt:
         if result.failure:
-            self.fail(NeuroFedError(explain(site, result.failure)))
+            self._fail(NeuroFedError(explain(site, result.failure)))
             return Receipt(verdict=node_pb2.VERDICT_ACCEPTED)
         try:
             if self._spools is None:
                 return self._accept(site, result)
-            self._uploads[site] = _Upload(result, self._spool(site, manifest or Manifest(), self._spools))
+            self._uploads[site] = _Upload(result, self._spool(site, manifest, self._spools))
             return self._settle(site)
         except (NeuroFedError, OSError) as error:
             return self._refuse(site, error)
@@ -132,7 +135,6 @@ class Step:
         if not upload.spool.whole:
             return Receipt(verdict=node_pb2.VERDICT_SEND_PAYLOAD, offset=upload.spool.offset)
         upload.spool.verified().require_finite()
-        self.updates[site] = upload.spool
         return self._accept(site, upload.result)
 
     def _accept(self, site: str, result: Result) -> Receipt:
@@ -146,7 +148,7 @@ class Step:
 
     def _refuse(self, site: str, error: Exception) -> Receipt:
         if not isinstance(error, TensorError | _ImpossibleResultError):  # the coordinator's own fault
-            self.fail(error)
+            self._fail(error)
             return Receipt(verdict=node_pb2.VERDICT_NOT_WANTED)
         reason = f'The update from site "{site}" was refused: {error}.'
         log.warning("%s", reason, extra={"run": self.run.id, "site": site})
@@ -156,5 +158,5 @@ class Step:
             if self._bad_digests[site] < DIGEST_ATTEMPTS:
                 return Receipt(verdict=node_pb2.VERDICT_SEND_PAYLOAD, offset=0)
         cure = "If training diverged, lower `training.learning_rate`; otherwise ask that site to read its log."
-        self.fail(NeuroFedError(f"{reason} The model is as it was before. {cure}"))
+        self._fail(NeuroFedError(f"{reason} The model is as it was before. {cure}"))
         return Receipt(verdict=node_pb2.VERDICT_REFUSED, reason=reason)

@@ -8,6 +8,7 @@ from neurofed_common.address import Address
 from neurofed_common.enrolment import join
 from neurofed_common.files import state_folder
 from neurofed_common.identity import Role
+from neurofed_common.invitation import is_missing_file
 from neurofed_common.monitoring import monitoring
 from neurofed_node.agent import Agent
 from neurofed_node.metrics import NodeMetrics
@@ -26,9 +27,10 @@ async def serve(
 ) -> None:
     """Serve until cancelled."""
     with state_folder(settings.state, "node", STATE_FORMAT):
-        credential = await asyncio.to_thread(
-            join, settings.state / "credential.json", invitation, Role.SITE, _ENROLMENT_SECONDS
-        )
+        path = settings.state / "credential.json"
+        if path.exists() and invitation is not None and is_missing_file(invitation):
+            invitation = None  # a used invitation may be deleted while the command line still names it
+        credential = await asyncio.to_thread(join, path, invitation, Role.SITE, _ENROLMENT_SECONDS)
         agent = Agent(settings, credential, performer)
         async with (
             monitoring(metrics, NodeMetrics(agent, credential), lambda: agent.connected) if metrics else nullcontext()

@@ -2,7 +2,7 @@
 
 import time
 
-from neurofed_common.runs import activity_name
+from neurofed_common.runs import enum_word
 from neurofed_common.v1.node_pb2 import ACTIVITY_IDLE, Activity, Heartbeat
 
 
@@ -17,7 +17,7 @@ class Vitals:
 
     def heartbeat(self) -> Heartbeat:
         """The gauges, with the time counted up to now."""
-        now, name = time.monotonic(), activity_name(self.gauges.activity)
+        now, name = time.monotonic(), enum_word(Activity, self.gauges.activity)
         setattr(self.gauges.seconds, name, getattr(self.gauges.seconds, name) + now - self._since)
         self._since = now
         return self.gauges

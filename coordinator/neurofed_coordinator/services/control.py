@@ -78,8 +78,7 @@ class ControlService(ControlServiceServicer):
         run_id, sent, previous = self._own_run(request.run, context).id, request.after_round, None
         while True:
             run = self._queue.store.find(run_id)
-            step = self._queue.federation and self._queue.federation.step
-            waiting = step.waiting_for if step and step.run.id == run_id else set()
+            waiting = self._queue.waiting_for(run)
             news = pb.WatchRunResponse(
                 run=run,
                 rounds=self._queue.store.rounds(run_id, after=sent, limit=_ROUNDS_PER_MESSAGE),

@@ -22,7 +22,7 @@ class NodeService(NodeServiceServicer):
 
     def _open_step(self, site: str, step_id: str | None = None) -> Step | None:
         """The step that waits for this site, if there is one and it is the one meant."""
-        step = self._queue.federation and self._queue.federation.step
+        step = self._queue.step
         return step if step and site in step.waiting_for and step_id in (None, step.id) else None
 
     async def Attend(

@@ -124,7 +124,7 @@ def _entries(root: Path, label: LabelSource, scans: Sequence[Scan]) -> dict[str,
     for scan in scans:
         sessions[scan.person].update([scan.session] if scan.session else [])
     people, sources = _Names("sub-", set(sessions)), list(_sources(root, sessions))
-    entries, as_typed = defaultdict(list), []
+    entries, as_typed, is_age = defaultdict(list), [], _is_age(label)
     if all(source.table.find(label.column) is None for source in sources):
         raise _no_such_column(root, label, sources)
     for source in sources:
@@ -137,7 +137,7 @@ def _entries(root: Path, label: LabelSource, scans: Sequence[Scan]) -> dict[str,
         when = table.find("session") if when is None else when
         ids = {cell(row, who) for row in table.rows} if who is not None else set()
         numbers.require_clear_marks([cell(row, column) for row in table.rows], f'"{label.column}" in {table.path}')
-        per_year = _units_per_year(root, source, label.column) if _is_age(label) else 1.0
+        per_year = _units_per_year(root, source, label.column) if is_age else 1.0
         shortest = _shortest_safe_row(table, column)
         for row in table.rows:
             if not (person := source.person or people.match(cell(row, who or 0), table, ids)):
@@ -156,7 +156,7 @@ def _entries(root: Path, label: LabelSource, scans: Sequence[Scan]) -> dict[str,
             if value is not None:
                 as_typed.append(value)
                 value /= per_year
-                if _is_age(label) and not _AGES[0] <= value <= _AGES[1] and value not in label.real_values:
+                if is_age and not _AGES[0] <= value <= _AGES[1] and value not in label.real_values:
                     value, remark = None, f"{value:g} is not an age in years"
             entries[person].append(_Entry(session, source.rank, value, remark))
     numbers.refuse_codes(as_typed, label.real_values, f'The column "{label.column}" in {root}')

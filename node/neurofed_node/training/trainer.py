@@ -77,22 +77,18 @@ class Trainer(Predictor):
         recipe, device = self.plan.training, self.compute.device
         rng = np.random.default_rng([self.plan.seed, number])  # by round, so that a restart repeats it
         order = np.concatenate([batches.shuffled(len(volumes), recipe.batch_size, rng) for _ in range(recipe.epochs)])
+        groups = [[volumes[index] for index in row] for row in order]
         wanted = torch.tensor(np.asarray(targets)[order], dtype=torch.float32, device=device)
         reach = max(1, round(_SHIFT_MM / self.plan.input.voxel_mm))
         self._optimiser.param_groups[0]["lr"] = learning_rate
         self.network.train()
         total = torch.zeros((), device=device)  # read once, at the end, so that no step waits for the GPU
-        for step, scans in enumerate(batches.load(([volumes[index] for index in row] for row in order), device)):
+        for step, scans in enumerate(batches.load(groups, device)):
             total += self.gradients(batches.augment(scans, reach, rng) if recipe.augment else scans, wanted[step])
             self._scaler.step(self._optimiser)
             self._scaler.update()
             progress((step + 1) / len(order))
-        self._measure_batch_statistics(
-            [
-                [volumes[index] for index in row]
-                for row in order[: min(_STATISTICS_BATCHES, len(order) // recipe.epochs)]
-            ]
-        )
+        self._measure_batch_statistics(groups[: min(_STATISTICS_BATCHES, len(order) // recipe.epochs)])
         return total.item() / len(order)
 
     def _measure_batch_statistics(self, groups: Sequence[Sequence[Path]]) -> None:

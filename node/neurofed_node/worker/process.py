@@ -1,6 +1,5 @@
 """The worker's main loop: assignments come on standard input, and heartbeats and answers go out."""
 
-import logging
 import os
 import pkgutil
 import queue
@@ -23,8 +22,6 @@ from neurofed_node.settings import SiteSettings
 from neurofed_node.worker.frames import HEADER, frame
 from neurofed_node.worker.job import Job, Performer, failed
 from neurofed_node.workspace import Workspace
-
-log = logging.getLogger(__name__)
 
 
 def _listen(orders: queue.SimpleQueue[AttendResponse]) -> None:
