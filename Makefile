@@ -5,7 +5,7 @@ BUILD_OPTIONS ?=
 BIN := .venv/bin
 export NEUROFED_VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' pyproject.toml)
 
-.PHONY: install demo test test-deploy lint format generate images up down manifests bench-round bench-train
+.PHONY: install demo test test-deploy lint format generate images up down manifests bench-round bench-train bench-preprocess
 
 install: .venv/.installed
 
@@ -67,6 +67,14 @@ manifests:
 .venv-flightcase/.installed: | install
 	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv-flightcase flightcase==0.1.20 tqdm
 	touch $@
+
+.venv-ants/.installed:
+	$(PYTHON) -m venv .venv-ants
+	.venv-ants/bin/pip install --quiet antspyx==0.6.3
+	touch $@
+
+bench-preprocess: install .venv-ants/.installed
+	$(BIN)/python benchmarks/preprocessing.py "$(or $(BIDS),$(error Give a folder of raw scans, as in BIDS=/data/ixi))" --ants-python .venv-ants/bin/python
 
 bench-round: install .venv-flower/.installed
 	$(BIN)/python benchmarks/round.py --flower-python .venv-flower/bin/python

@@ -52,7 +52,7 @@ def neurofed_rounds(root, scans, precision):
     everyone = {f"sub-{index}": "train" for index in range(scans)}
     (state / "splits.json").write_text(json.dumps({"secret": "", "people": everyone}))
     site = Site(SiteSettings(data=root, state=state, labels=parse_labels("age"), min_subjects=2))
-    keys = {"name": "speed", "input": {"modality": "T1w"}, "label": "age", "model": "densenet121"}
+    keys = {"name": "speed", "input": {"modality": "T1w", "preprocess": "none"}, "label": "age", "model": "densenet121"}
     plan = parse_plan(keys | {"training": {"batch_size": BATCH, "precision": precision}})
     model = None
 
@@ -60,7 +60,10 @@ def neurofed_rounds(root, scans, precision):
         nonlocal model
         if model is None:
             _, model = site.perform(Job(plan, Task(initialise={}), None, state, lambda _: None))
-        task = Task(train=Task.Train(round=number, learning_rate=1e-3, scale=LabelScale(mean=50, sd=17)))
+        task = Task(
+            train=Task.Train(round=number, learning_rate=1e-3),
+            scales=[LabelScale(mean=50, sd=17, offset=50, factor=17)],
+        )
         result, model = site.perform(Job(plan, task, model, state, lambda _: None))
         assert result.training.scans == scans
 

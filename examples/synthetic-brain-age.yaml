@@ -1,6 +1,6 @@
 # For the three synthetic sites that `neurofed demo --sites-only` writes.
 name: synthetic-brain-age
-input: {modality: T1w, voxel_mm: 5, shape: [32, 40, 32]}
+input: {modality: T1w, preprocess: none, voxel_mm: 5, shape: [32, 40, 32]}
 label: age
 model: sfcn
 rounds: 100

@@ -8,10 +8,13 @@ from typing import TYPE_CHECKING
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 
 if TYPE_CHECKING:
+    from neurofed.checking import check
     from neurofed.control import cancel, fetch, invite, login, revoke, run, runs, sites, submit, watch
     from neurofed.demonstration import demo, demo_sites
+    from neurofed.flightcase import from_flightcase
     from neurofed.local_federation import local
     from neurofed.prediction import predict
+    from neurofed.preprocessing import preprocess
     from neurofed.results import RunResult
     from neurofed.servers import coordinator, node
     from neurofed_common.errors import NeuroFedError
@@ -22,15 +25,18 @@ __all__ = [
     "Plan",
     "RunResult",
     "cancel",
+    "check",
     "coordinator",
     "demo",
     "demo_sites",
     "fetch",
+    "from_flightcase",
     "invite",
     "local",
     "login",
     "node",
     "predict",
+    "preprocess",
     "revoke",
     "run",
     "runs",
@@ -44,12 +50,15 @@ _HOMES = {
     "NeuroFedError": "neurofed_common.errors",
     "Plan": "neurofed_common.plan",
     "RunResult": "neurofed.results",
+    "check": "neurofed.checking",
     "coordinator": "neurofed.servers",
     "demo": "neurofed.demonstration",
     "demo_sites": "neurofed.demonstration",
+    "from_flightcase": "neurofed.flightcase",
     "local": "neurofed.local_federation",
     "node": "neurofed.servers",
     "predict": "neurofed.prediction",
+    "preprocess": "neurofed.preprocessing",
 }
 
 if not TYPE_CHECKING:

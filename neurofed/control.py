@@ -20,10 +20,12 @@ from neurofed_common.identity import Role
 from neurofed_common.link import CALL_SECONDS, METADATA
 from neurofed_common.runs import status_word
 from neurofed_common.v1 import control_pb2 as pb
-from neurofed_common.v1.run_pb2 import RUN_STATUS_CANCELLED, RUN_STATUS_FAILED, Run
+from neurofed_common.v1.run_pb2 import RUN_STATUS_CANCELLED, RUN_STATUS_FAILED, Round, Run
 
 if TYPE_CHECKING:
+    from neurofed.record import Record
     from neurofed.results import RunResult
+    from neurofed.submission import Submission
     from neurofed_common.plan import Plan
 
 PlanSource: TypeAlias = "Plan | Mapping[str, Any] | StrPath"
@@ -53,9 +55,8 @@ class RunSummary:
 
 def _summary(run: Run) -> RunSummary:
     submitted_at: datetime = run.submitted_at.ToDatetime(UTC)
-    return RunSummary(
-        run.id, run.name, status_word(run), run.finished_rounds, run.planned_rounds, run.submitter, submitted_at
-    )
+    rounds = run.fits[0].finished_rounds, run.fits[0].planned_rounds
+    return RunSummary(run.id, run.name, status_word(run), *rounds, run.submitter, submitted_at)
 
 
 def as_plan(source: PlanSource) -> "Plan":
@@ -108,9 +109,23 @@ def runs(*, state: StrPath | None = None, login: StrPath | None = None) -> list[
 
 def submit(plan: PlanSource, *, state: StrPath | None = None, login: StrPath | None = None) -> str:
     """Queue a plan, and return the run's id at once."""
-    request = pb.SubmitRunRequest(plan=as_plan(plan).model_dump_json())
+    from neurofed.submission import Submission
+
+    submission = Submission.of(as_plan(plan), lambda run: _record(run, state, login).model)
+    return send(submission._replace(split_seed=None), state, login)
+
+
+def send(submission: "Submission", state: StrPath | None, login: StrPath | None = None) -> str:
     with connect(state, login) as stub:
-        return stub.SubmitRun(request, **_CALL).run.id
+        timeout = None if submission.files else CALL_SECONDS
+        return stub.SubmitRun(submission.requests(), metadata=METADATA, timeout=timeout).run.id
+
+
+def _record(run: str, state: StrPath | None, login: StrPath | None) -> "Record":
+    from neurofed.record import Record
+
+    with connect(state, login) as stub:
+        return Record.receive(stub.FetchRun(pb.FetchRunRequest(run=run), metadata=METADATA))
 
 
 def cancel(run: str, *, state: StrPath | None = None, login: StrPath | None = None) -> RunSummary:
@@ -133,34 +148,35 @@ def watch(
     Raises NeuroFedError unless the run completes.
     """
     from neurofed.progress import ProgressDisplay
-    from neurofed.results import summarise
     from neurofed.run_folder import require_free
 
+    rounds: list[Round] = []
     with ProgressDisplay(progress) as display:
         for index, news in enumerate(follow(run, state, login, display.outage)):
             if out is not None and index == 0:
                 require_free(Path(out), overwrite, news.run.id)
             display.show(news)
+            rounds += news.rounds
     ended, kept = news.run, ""
-    if out is not None and ended.finished_rounds:
+    if out is not None and rounds:
         fetch(ended.id, out=out, overwrite=overwrite, state=state, login=login)
         kept = f" The best model so far is in {out}."
     if ended.status == RUN_STATUS_FAILED:
         raise NeuroFedError(f"Run {ended.id} failed. {ended.error}{kept}")
     if ended.status == RUN_STATUS_CANCELLED:
         raise NeuroFedError(f"Run {ended.id} was cancelled.{kept}")
-    return summarise(ended)
+    from neurofed.results import summarise
+
+    return summarise(ended, rounds)
 
 
 def fetch(
     run: str = "", *, out: StrPath, overwrite: bool = False, state: StrPath | None = None, login: StrPath | None = None
 ) -> "RunResult":
     """Write a run's best model so far, its plan, history, result and report into the folder `out`."""
-    from neurofed.run_folder import receive, write_run_folder
+    from neurofed.run_folder import write_run_folder
 
-    with connect(state, login) as stub:
-        record = receive(stub.FetchRun(pb.FetchRunRequest(run=run), metadata=METADATA))
-    return write_run_folder(Path(out), record, overwrite)
+    return write_run_folder(Path(out), _record(run, state, login), overwrite)
 
 
 def run(

@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 PEOPLE_PER_SITE = 60
 PLAN = {
     "name": "synthetic-brain-age",
-    "input": {"modality": "T1w", "voxel_mm": 5, "shape": [32, 40, 32]},
+    "input": {"modality": "T1w", "preprocess": "none", "voxel_mm": 5, "shape": [32, 40, 32]},
     "label": "age",
     "model": "sfcn",
     "rounds": 30,
@@ -32,4 +32,12 @@ def demo(out: StrPath = defaults.DEMO_OUT, *, overwrite: bool = False, progress:
     """Train across three synthetic sites. `out` gets the run's files, and the sites in synthetic-sites/."""
     overwrite = overwrite or earlier_result(Path(out)).get("name") == PLAN["name"]
     require_free(Path(out), overwrite)
-    return local(PLAN, demo_sites(out), out=out, overwrite=overwrite, progress=progress)
+    return local(
+        PLAN,
+        demo_sites(out),
+        out=out,
+        labels="age,sex",
+        cache=Path(out, "synthetic-sites", "state"),
+        overwrite=overwrite,
+        progress=progress,
+    )

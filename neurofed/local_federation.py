@@ -1,56 +1,109 @@
 """A whole federation on one machine: real coordinator and node processes, over mutual TLS on loopback."""
 
 import logging
-import os
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
 
 from neurofed import control, defaults
 from neurofed.defaults import StrPath
 from neurofed.party import Party
-from neurofed.results import RunResult
 from neurofed.run_folder import require_free
+from neurofed.site_cache import site_cache
+from neurofed.submission import Submission
+from neurofed_common.arms import POOL
 from neurofed_common.errors import NeuroFedError
 from neurofed_common.identity import OWNER_FILE
+from neurofed_common.plan import Plan, parse_plan
 from neurofed_common.text import check_member_name
+from neurofed_node import machine
+from neurofed_node.settings import LabelSource, SiteSettings, parse_labels
+
+if TYPE_CHECKING:
+    from neurofed.results import RunResult
 
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.05
 
 
-class _Parties:
+class LocalFederation(ExitStack):
     """The federation's processes. If one of them ends, so does the run."""
 
-    def __init__(self, stack: ExitStack) -> None:
-        self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="neurofed-")))
+    def __init__(self, threads: int) -> None:
+        super().__init__()
+        self.folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="neurofed-")))
         self.state = self.folder / "coordinator"
-        self.run_id = ""
-        self._stack = stack
+        self._environment = {"OPENBLAS_NUM_THREADS": str(threads)}
+        self._run_id = ""
         self._ended: list[Party] = []
 
-    def start(self, name: str, *arguments: str) -> None:
-        self._stack.callback(Party(name, list(arguments), self._on_exit).stop)
+    def open(self, sites: Mapping[str, SiteSettings]) -> Self:
+        self._start("coordinator", str(self.state))
+        self._wait_until((self.state / OWNER_FILE).exists)
+        for index, (name, settings) in enumerate(sites.items()):
+            invitation = self.folder / f"{index}.invitation"
+            invitation.write_text(control.invite(name, state=self.state))
+            self._start(f'Site "{name}"', settings.model_dump_json(), str(invitation))
+        self._wait_until(lambda: all(site.state == "online" for site in control.sites(state=self.state)))
+        return self
+
+    def run(self, submission: Submission, **how: Any) -> "RunResult":
+        """`how` is as for `watch`."""
+        self._run_id = control.send(submission, self.state)
+        try:
+            self._require_alive()
+            return control.watch(self._run_id, state=self.state, **how)
+        except (KeyboardInterrupt, SystemExit, OSError):  # the last, from a terminal that has closed
+            if how.get("out"):
+                log.warning("Saving the best model so far.")
+                with suppress(NeuroFedError):  # the federation ends with this process, so save what there is
+                    control.cancel(self._run_id, state=self.state)
+                    control.fetch(self._run_id, out=how["out"], overwrite=how["overwrite"], state=self.state)
+                    log.warning("It is in %s.", how["out"])
+            raise
+        except NeuroFedError:
+            self._require_alive()
+            raise
+        finally:
+            self._run_id = ""
+
+    def _start(self, name: str, *arguments: str) -> None:
+        self.callback(Party(name, list(arguments), self._on_exit, self._environment).stop)
 
     def _on_exit(self, party: Party) -> None:
         self._ended.append(party)
         if party.name == "coordinator":
             (self.state / OWNER_FILE).unlink(missing_ok=True)  # so that nothing waits for it to come back
-        elif self.run_id:
+        elif self._run_id:
             with suppress(NeuroFedError):
-                control.cancel(self.run_id, state=self.state)
+                control.cancel(self._run_id, state=self.state)
 
-    def require_alive(self) -> None:
+    def _require_alive(self) -> None:
         for party in self._ended:
             raise NeuroFedError(f"{party.name}: " + ("\n".join(party.last_words) or "its process was killed."))
 
-    def wait_until(self, condition: Callable[[], bool]) -> None:
+    def _wait_until(self, condition: Callable[[], bool]) -> None:
         while not condition():
-            self.require_alive()
+            self._require_alive()
             time.sleep(_POLL_SECONDS)
+
+
+def _with_comparisons(plan: Plan, compare: str | Iterable[str]) -> Plan:
+    asked = compare.replace(",", " ").split() if isinstance(compare, str) else compare
+    return parse_plan(plan.model_dump() | {"compare": list(dict.fromkeys([*plan.compare, *asked]))}, "--compare")
+
+
+def _seeded(submission: Submission, split_seed: int | None) -> Submission:
+    if split_seed is not None and submission.split_seed not in (None, split_seed):
+        raise NeuroFedError(
+            f"The plan's `init` was trained with --split-seed {submission.split_seed}. "
+            "Another would turn its training people into test people, so leave the option out."
+        )
+    return submission._replace(split_seed=split_seed or submission.split_seed or 0)
 
 
 def local(
@@ -58,56 +111,63 @@ def local(
     sites: Mapping[str, StrPath],
     *,
     out: StrPath,
-    split_seed: int = 0,
+    compare: str | Iterable[str] = (),
+    split_seed: int | None = None,
     labels: str | Iterable[str] | None = None,
+    select: str = "",
     min_subjects: int = defaults.MIN_SUBJECTS,
     missing_values: Iterable[float] = (),
     real_values: Iterable[float] = (),
+    cache: StrPath | None = None,
     overwrite: bool = False,
     progress: bool = True,
-) -> RunResult:
-    """Train a plan across BIDS folders, given by site name, and write the run's folder to `out`."""
-    plan = control.as_plan(plan)
+) -> "RunResult":
+    """Train a plan across BIDS folders, given by site name, and write the run's folder to `out`.
+
+    Preprocessed scans and each site's own report are kept in `cache`, by default in the user's cache folder.
+    """
+    from neurofed_node.datasets.bids import parse_selection
+
+    plan = _with_comparisons(control.as_plan(plan), compare)
     if not sites:
         raise NeuroFedError("There are no sites. Give --site NAME=FOLDER for each.")
-    names = {check_member_name(name).casefold() for name in sites}
+    names = {check_member_name(name).casefold() for name in sites} - {POOL}
     if len(names) < len(sites) or len({Path(data).resolve() for data in sites.values()}) < len(sites):
         raise NeuroFedError("Two sites have the same name or the same folder. Give each its own.")
     require_free(Path(out), overwrite)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    node_options = [
-        f"--labels={labels if isinstance(labels, str) else ','.join(labels or [plan.label])}",
-        f"--min-subjects={min_subjects}",
-        f"--missing-values={','.join(map(str, missing_values))}",
-        f"--real-values={','.join(map(str, real_values))}",
-        f"--split-seed={split_seed}",
-        f"--threads={max(1, cores // len(sites))}",
-    ]
-    with ExitStack() as stack:
-        parties = _Parties(stack)
-        state = parties.state
-        parties.start("coordinator", "coordinator", f"--state={state}", "--listen=127.0.0.1:0", "--metrics=off")
-        parties.wait_until((state / OWNER_FILE).exists)
-        for index, (name, data) in enumerate(sites.items()):
-            invitation = parties.folder / f"{index}.invitation"
-            invitation.write_text(control.invite(name, state=state))
-            own_options = f"--data={data}", f"--state={parties.folder / str(index)}", f"--invite={invitation}"
-            parties.start(f'Site "{name}"', "node", *own_options, *node_options)
-        parties.wait_until(lambda: all(site.state == "online" for site in control.sites(state=state)))
+    submission, threads = _seeded(Submission.of(plan), split_seed), max(1, machine.cores() // len(sites))
+    codes: dict[str, Any] = {"missing_values": tuple(missing_values), "real_values": tuple(real_values)}
+    given = parse_labels(labels, **codes) if labels else ()
+    unnamed = [name for name in plan.columns if name.casefold() not in {source.name.casefold() for source in given}]
+    offered = (*given, *(LabelSource(name=name, column=name, **codes) for name in unnamed))
 
-        run_id = parties.run_id = control.submit(plan, state=state)
-        try:
-            parties.require_alive()
-            return control.watch(run_id, out=out, overwrite=overwrite, progress=progress, state=state)
-        except (KeyboardInterrupt, SystemExit, OSError):  # the last, from a terminal that has closed
-            log.warning("Saving the best model so far.")
-            with suppress(NeuroFedError):  # the federation ends with this process, so save what there is
-                control.cancel(run_id, state=state)
-                control.fetch(run_id, out=out, overwrite=overwrite, state=state)
-                log.warning("It is in %s.", out)
-            raise
-        except NeuroFedError:
-            parties.require_alive()
-            raise
-        finally:
-            parties.run_id = ""
+    with LocalFederation(threads) as federation:
+        settings = {
+            name: SiteSettings(
+                data=Path(data).absolute(),
+                state=federation.folder / str(index),
+                labels=offered,
+                min_subjects=min_subjects,
+                selection=parse_selection(select),
+                preprocessed=site_cache(data, cache) / "preprocessed",
+                reports=site_cache(data, cache) / "reports",
+                split_seed=submission.split_seed,
+                lazy_torch=plan.model == "ridge",
+                threads=threads,
+                log_format="json",
+            )
+            for index, (name, data) in enumerate(sites.items())
+        }
+        nodes = dict(settings)
+        if "pooled" in plan.compare:
+            members = tuple(
+                site.state
+                for name, site in settings.items()
+                if name in (plan.sites or sites) and name not in plan.test_sites
+            )
+            pool = {"pool": members, "state": federation.folder / "pool", "threads": machine.cores()}
+            nodes[POOL] = next(iter(settings.values())).model_copy(update=pool)
+        result = federation.open(nodes).run(submission, out=out, overwrite=overwrite, progress=progress)
+    for name in result.sites:
+        log.info("What stays at %s: %s", name, settings[name].report_folder(result.run) / "report.html")
+    return result

@@ -9,23 +9,30 @@ import sys
 import threading
 from collections.abc import Callable
 
+from neurofed_common.errors import NeuroFedError
+
 log = logging.getLogger(__name__)
 
 _STOP_SECONDS = 10
 
 
 class Party:
-    def __init__(self, name: str, arguments: list[str], on_exit: Callable[["Party"], None]) -> None:
-        """Runs `neurofed ARGUMENTS`. Its warnings are logged here under `name`."""
+    def __init__(
+        self, name: str, arguments: list[str], on_exit: Callable[["Party"], None], environment: dict[str, str]
+    ) -> None:
+        """`arguments` are a coordinator's state folder, or a node's settings and the file of its invitation.
+
+        Its warnings are logged here under `name`.
+        """
         self.name = name
         self.last_words: list[str] = []
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "neurofed.party", *arguments, "--log-format=json"],
+            [sys.executable, "-P", "-m", "neurofed.party", *arguments],
             stdin=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,
             errors="replace",
-            env={key: value for key, value in os.environ.items() if not key.startswith("NEUROFED_")},
+            env=os.environ | environment,
             start_new_session=True,  # Ctrl-C is for the parent, which first saves what has been trained
         )
         self._relay = threading.Thread(target=self._read_log, args=(on_exit,), daemon=True)
@@ -38,7 +45,7 @@ class Party:
                 entry = json.loads(line)
                 level, message = logging.getLevelNamesMapping()[entry["level"]], entry["message"]
             except (ValueError, TypeError, KeyError):
-                self.last_words.append(line.rstrip().removeprefix("Error: "))
+                self.last_words.append(line.rstrip())
                 continue
             if level >= logging.WARNING:
                 log.log(level, "%s: %s", self.name, f"{message}\n{entry.get('traceback', '')}".strip())
@@ -57,8 +64,20 @@ def _stop_with_parent() -> None:
     os.kill(os.getpid(), signal.SIGTERM)
 
 
-if __name__ == "__main__":
-    from neurofed.cli import main
+def _serve(first: str, invitation: str | None = None) -> None:
+    from neurofed import servers
 
+    if invitation is None:
+        servers.coordinator(first, listen="127.0.0.1:0", metrics="off", log_format="json")
+    else:
+        from neurofed_node.settings import SiteSettings
+
+        servers.serve_site(SiteSettings.model_validate_json(first), invitation)
+
+
+if __name__ == "__main__":
     threading.Thread(target=_stop_with_parent, daemon=True).start()
-    main()
+    try:
+        _serve(*sys.argv[1:])
+    except (NeuroFedError, OSError) as error:
+        sys.exit(str(error))

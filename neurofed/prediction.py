@@ -1,81 +1,122 @@
 """Applying a trained model to a BIDS folder, on this machine."""
 
-import csv
 import logging
+import re
 import tempfile
+from collections.abc import Collection
+from contextlib import ExitStack
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from neurofed.defaults import StrPath
-from neurofed.run_folder import MODEL_FILE
+from neurofed.site_cache import site_cache
+from neurofed_common.allocator import keeping_freed_memory
 from neurofed_common.errors import NeuroFedError
-from neurofed_common.files import replacing
-from neurofed_common.plan import parse_plan
+from neurofed_common.model_card import MODEL_FILE, ModelCard
+from neurofed_common.tensors import Tensors
 from neurofed_common.weights import load_weights
-from neurofed_node.anatomy.cache import VolumeCache
-from neurofed_node.datasets.bids import Scan, find_scans
+from neurofed_node import machine, outputs, prediction_table
+from neurofed_node.datasets.bids import Scan, parse_selection
+from neurofed_node.datasets.dataset import Dataset
+from neurofed_node.datasets.findings import Findings
+from neurofed_node.inputs.anatomy import Anatomy
+from neurofed_node.inputs.cache import TensorCache
+from neurofed_node.outputs import Floats
+from neurofed_node.prediction_table import Cell
+from neurofed_node.training.learner import build_learner
 
 log = logging.getLogger(__name__)
 
-_HEADERS = (b"participant_id\tprediction", b"participant_id\tsession_id\tprediction")
 _SCANS_AT_ONCE = 200  # bounds the temporary disk space
 
 
 class Prediction(NamedTuple):
     participant_id: str
     session_id: str | None
-    prediction: float | None  # None for a scan that cannot be used; the log says why
+    # A number or a class, or with several labels one for each. None for a scan that cannot be used; the log says why.
+    prediction: Cell | dict[str, Cell]
+
+
+class Model(NamedTuple):
+    weights: Tensors
+    card: ModelCard
+
+    @classmethod
+    def load(cls, run: StrPath) -> "Model":
+        path = Path(run) if Path(run).is_file() else Path(run, MODEL_FILE)
+        if not path.exists():
+            raise NeuroFedError(f"{run} has no {MODEL_FILE}. Give the folder that `neurofed run` or `fetch` wrote.")
+        weights, notes = load_weights(path)
+        return cls(weights, ModelCard.from_notes(notes, path))
+
+    def scans_in(self, dataset: Dataset) -> Anatomy:
+        """Refuses scans that cannot be prepared as the model's own were."""
+        own = self.card.preprocessing
+        wanted = self.card.plan.input.model_copy(update={"preprocess": "mni" if own.registered else "none"})
+        scans = Anatomy(dataset, wanted, own.detour)
+        if scans.prepared != own:
+            cure = "Give it the raw scans" if not scans.preprocesses else "Use the NeuroFed that trained it"
+            raise NeuroFedError(
+                f"The model's scans were {own}, and those in {dataset.root} would be {scans.prepared}. {cure}."
+            )
+        return scans
+
+    def outputs(self, data: StrPath, scans: Anatomy, wanted: Collection[Scan]) -> Findings[Floats]:
+        found, waiting = Findings[Floats](), iter(wanted)
+        learner = build_learner(self.card.plan)
+        learner.start_from(self.weights, keep_head=True)
+        while chunk := list(islice(waiting, _SCANS_AT_ONCE)):
+            with ExitStack() as stack:
+                folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="neurofed-")))
+                stack.enter_context(keeping_freed_memory())
+                # No copy of a scan is left behind, unless `local` keeps this dataset's already.
+                store = kept if (kept := site_cache(data) / "preprocessed").exists() else folder / "preprocessed"
+                tensors = scans.tensors(chunk, TensorCache(folder / "tensors"), store, machine.cores(), lambda _: None)
+                rows = learner.predict(list(tensors.values.values()), lambda _: None) if tensors.values else np.empty(0)
+            found.values |= zip(tensors.values, rows, strict=True)
+            found.skipped |= tensors.skipped
+            found.notes |= tensors.notes
+            log.info("Read %d of %d scans.", len(found.values) + len(found.skipped), len(wanted))
+        return found
 
 
 def _require_replaceable(out: Path) -> None:
     if out.exists():
         with out.open("rb") as file:
-            if file.readline(100).strip() not in (b"", *_HEADERS):
+            if not re.match(rb"$|participant_id\t(session_id\t)?prediction\b", file.readline(100).strip()):
                 raise NeuroFedError(f"{out} exists, and is not a table of predictions. Give another --out.")
     out.parent.mkdir(parents=True, exist_ok=True)
 
 
-def _write(out: Path, predictions: list[Prediction]) -> None:
-    columns = [name for name in Prediction._fields if name != "session_id" or any(p.session_id for p in predictions)]
-    with replacing(out) as draft, draft.open("w", encoding="utf-8", newline="") as file:
-        table = csv.DictWriter(file, columns, extrasaction="ignore", delimiter="\t", lineterminator="\n")
-        table.writeheader()
-        for person, session, value in predictions:
-            text = "n/a" if value is None else f"{value:.6g}"
-            table.writerow({"participant_id": person, "session_id": session or "n/a", "prediction": text})
-
-
-def predict(run: StrPath, data: StrPath, *, out: StrPath | None = None) -> list[Prediction]:
-    """A prediction for each scan in `data`, in the label's units, from the model in a run's folder."""
-    path = Path(run) if Path(run).is_file() else Path(run, MODEL_FILE)
-    if not path.exists():
-        raise NeuroFedError(f"{run} has no {MODEL_FILE}. Give the folder that `neurofed run` or `fetch` wrote.")
-    weights, notes = load_weights(path)
-    if "plan" not in notes:
-        raise NeuroFedError(f"{path} is a checkpoint with no plan. Get the run's model with `neurofed fetch`.")
-    plan = parse_plan(notes["plan"], f"The plan in {path}")
-    scans = find_scans(Path(data), plan.input.modality)
+def predict(run: StrPath, data: StrPath, *, out: StrPath | None = None, select: str = "") -> list[Prediction]:
+    """A prediction for each scan in `data`, by the model in a run's folder, with that model's preprocessing."""
+    model = Model.load(run)
+    scans, labels = model.scans_in(Dataset(Path(data), parse_selection(select))), model.card.plan.labels
     if out is not None:
         _require_replaceable(Path(out))
-    if notes["synthetic"]:
+    if model.card.synthetic:
         log.warning("This model was trained on synthetic data, so it says nothing about real brains.")
-
-    import torch  # only now, so that a mistake above is reported at once
-
-    from neurofed_node.training.predictor import Predictor
-
-    predictor, values = Predictor(plan), dict[Scan, float]()
-    predictor.load(weights)
-    for first in range(0, len(scans), _SCANS_AT_ONCE):
-        with tempfile.TemporaryDirectory(prefix="neurofed-") as folder:
-            cache = VolumeCache(Path(folder), plan.input)
-            if volumes := cache.fill(scans[first : first + _SCANS_AT_ONCE], torch.get_num_threads(), lambda _: None):
-                outputs = predictor.predict(list(volumes.values()), lambda _: None)
-                values.update(zip(volumes, (outputs * notes["label_sd"] + notes["label_mean"]).tolist(), strict=True))
-        log.info("Read %d of %d scans.", min(first + _SCANS_AT_ONCE, len(scans)), len(scans))
-    if not values:
+    found = model.outputs(data, scans, scans.found.values).after(scans.found)
+    found.log()
+    if not found.values:
         raise NeuroFedError(f"None of the scans in {data} can be used. The warnings above say why.")
-    predictions = [Prediction(scan.person, scan.session, values.get(scan)) for scan in scans]
+
+    everyone = sorted(found.values.keys() | found.skipped.keys(), key=str)
+    predicted = outputs.predictions(np.stack(list(found.values.values())), labels, model.card.scales)
+    by_scan = {
+        name: dict(zip(found.values, cells, strict=True))
+        for name, cells in prediction_table.columns(labels, predicted).items()
+    }
     if out is not None:
-        _write(Path(out), predictions)
-    return predictions
+        table = {name: [cells.get(scan) for scan in everyone] for name, cells in by_scan.items()}
+        prediction_table.write_table(Path(out), everyone, table)
+
+    def of(scan: Scan) -> Cell | dict[str, Cell]:
+        if len(labels) == 1 or scan not in found.values:
+            return next(iter(by_scan.values())).get(scan)
+        return {label.name: by_scan[f"prediction:{label.name}"][scan] for label in labels}
+
+    return [Prediction(*scan, of(scan)) for scan in everyone]

@@ -1,5 +1,8 @@
 """A run's progress on standard error: a line for each round, and on a terminal a live view below."""
 
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from types import TracebackType
 from typing import Self
 
@@ -8,21 +11,49 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 
-from neurofed.wording import activity_word, duration, figure, state_word
+from neurofed.wording import activity_word, state_word
 from neurofed_common import scores
-from neurofed_common.runs import is_synthetic
+from neurofed_common.arms import arms_of
+from neurofed_common.phrasing import duration, figure
+from neurofed_common.plan import parse_plan
+from neurofed_common.runs import is_synthetic, present_arm
 from neurofed_common.v1.control_pb2 import SITE_STATE_ONLINE, WatchRunResponse
 from neurofed_common.v1.run_pb2 import RUN_STATUS_QUEUED
 
 _SITES_SHOWN = 10
+_LINE_SECONDS = 10  # between the lines of a count, where there is no terminal
+
+
+def _console(enabled: bool) -> Console:
+    # Names are the users' text, never markup.
+    return Console(stderr=True, quiet=not enabled, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+@contextmanager
+def counting(verb: str, enabled: bool) -> Iterator[Callable[[int, int], None]]:
+    """Yields what to call with the number done and the total."""
+    console, started = _console(enabled), time.monotonic()
+    said_at = started
+
+    def show(done: int, total: int) -> None:
+        nonlocal said_at
+        now = time.monotonic()
+        left = f", about {duration((now - started) / done * (total - done))} left" if 0 < done < total else ""
+        view = Table.grid(padding=(0, 2))
+        view.add_row(ProgressBar(total, done, 30), line := f"{verb} {done} of {total}{left}")
+        live.update(view)
+        if done and (done == total or (not console.is_terminal and now - said_at > _LINE_SECONDS)):
+            console.print(line)
+            said_at = now
+
+    live = Live(console=console, transient=True, redirect_stdout=False)
+    with live if console.is_terminal else nullcontext():
+        yield show
 
 
 class ProgressDisplay:
     def __init__(self, enabled: bool) -> None:
-        # Names are the users' text, never markup.
-        self._console = Console(
-            stderr=True, quiet=not enabled, markup=False, highlight=False, emoji=False, soft_wrap=True
-        )
+        self._console = _console(enabled)
         self._live = Live(console=self._console, transient=True, redirect_stdout=False)
         self._said: set[str] = set()
         self._hold_up = ""
@@ -39,17 +70,22 @@ class ProgressDisplay:
         self._held_up_by("The coordinator has stopped answering. The run resumes when it is back.")
 
     def show(self, news: WatchRunResponse) -> None:
-        run = news.run
+        run, plan = news.run, parse_plan(news.run.plan)
+        arms, what = arms_of(plan), "MAE" if plan.measures_mae else "loss"
         self._say_once(f"Run {run.id}, at {', '.join(run.sites)}")
         if run.cohorts:
             scans = sum(cohort.train.scans for cohort in run.cohorts.values())
             self._say_once(f"Training on {scans} {'synthetic ' * is_synthetic(run)}scans")
         eta = f"about {duration(max(1, news.eta_seconds))} left" if news.eta_seconds else ""
         for finished in news.rounds:
+            if finished.arm:
+                self._say_once(f"For comparison: {arms[finished.arm].name}")
+            errors = scores.training_error(finished), scores.validation_error(finished, run.scales)
+            training, validation = (figure(scores.value(error)) for error in errors)
             self._console.print(
-                f"Round {finished.number}/{run.planned_rounds}  training MAE {figure(scores.training_mae(finished))}  "
-                f"validation MAE {figure(scores.validation_mae(finished))}  {finished.seconds:.1f} s"
-                + (f"  {eta}" if eta and finished.number == run.finished_rounds else "")
+                f"Round {finished.number}/{arms[finished.arm].plan.rounds}  training {what} {training}  "
+                f"validation {what} {validation}  {finished.seconds:.1f} s"
+                + (f"  {eta}" if eta and finished == news.rounds[-1] else "")
             )
         absent = ", ".join(f"{s.name} ({state_word(s)})" for s in news.waiting_for if s.state != SITE_STATE_ONLINE)
         self._held_up_by(
@@ -57,11 +93,9 @@ class ProgressDisplay:
         )
 
         view = Table.grid(padding=(0, 2))
-        view.add_row(
-            f"Round {run.finished_rounds}/{run.planned_rounds}",
-            ProgressBar(run.planned_rounds, run.finished_rounds, 30),
-            eta,
-        )
+        fit = run.fits[present_arm(run)]
+        bar = ProgressBar(fit.planned_rounds, fit.finished_rounds, 30)
+        view.add_row(f"Round {fit.finished_rounds}/{fit.planned_rounds}", bar, eta)
         for site in news.waiting_for[:_SITES_SHOWN]:
             done = site.heartbeat.progress
             view.add_row(

@@ -1,14 +1,24 @@
 """A run's outcome, as `result.json` holds it and the Python API returns it."""
 
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from importlib.metadata import version
-from typing import Self
+from typing import Annotated, Any, Self
 
-from pydantic import BaseModel
+from pydantic import AfterValidator, BaseModel
 
+from neurofed import statistics
 from neurofed_common import scores
+from neurofed_common.arms import arms_of
+from neurofed_common.plan import Label, Plan, parse_plan
+from neurofed_common.preprocessing import Prepared
 from neurofed_common.runs import is_synthetic, status_word
-from neurofed_common.v1.run_pb2 import Run
-from neurofed_common.v1.task_pb2 import Count, Score
+from neurofed_common.v1.run_pb2 import Round, Run
+from neurofed_common.v1.task_pb2 import Count, Score, Scores
+
+Figure = Annotated[float, AfterValidator(lambda value: float(f"{value:.5g}"))]
+Ratio = Annotated[float, AfterValidator(lambda value: round(value, 3))]
+Chance = Annotated[float, AfterValidator(lambda value: float(f"{value:.2g}"))]
 
 
 class Size(BaseModel):
@@ -20,27 +30,91 @@ class Size(BaseModel):
         return cls(people=count.people, scans=count.scans) if count.scans else None
 
 
+class Bias(BaseModel):
+    """The gap is the prediction less the label."""
+
+    mean: Figure
+    sd: Figure
+    r: Ratio | None  # with the label
+    p: Chance | None
+
+    @classmethod
+    def of(cls, score: Score, corrected_by: Score | None = None) -> Self:
+        gap = statistics.gap(score, corrected_by)
+        r = statistics.correlation(gap.covariance, gap.variance, score.label_variance)
+        return cls(mean=gap.mean, sd=math.sqrt(gap.variance), r=r, p=statistics.p_of_r(r, score.count.people))
+
+
+class Difference(BaseModel):
+    """This model's error less another's, on the same people."""
+
+    mean: Figure
+    interval: tuple[Figure, Figure]
+    p: Chance | None
+
+
 class Figures(BaseModel):
-    """In the label's units. `n` counts scans. `baseline_mae` is the error of guessing the training mean."""
+    """One label. `n` counts scans. A number has the first group of figures, and classes the second."""
 
     n: int
     people: int
-    mae: float
-    baseline_mae: float
-    pearson_r: float | None
+    mae: Figure | None = None
+    mae_interval: tuple[Figure, Figure] | None = None
+    baseline_mae: Figure | None = None
+    pearson_r: Ratio | None = None
+    pearson_p: Chance | None = None
+    gap: Bias | None = None
+    corrected_gap: Bias | None = None
+
+    cross_entropy: Figure | None = None
+    auc: Ratio | None = None
+    balanced_accuracy: Ratio | None = None
+    recall: dict[str, Ratio] | None = None
+
+    difference: Difference | None = None  # from the baseline, or for a comparison from the federated model
 
     @classmethod
-    def of(cls, score: Score | None) -> Self | None:
+    def of(cls, label: Label, score: Score | None, validation: Score | None, rival_error: float | None) -> Self | None:
         if score is None:
             return None
-        r = scores.pearson_r(score)
-        return cls(
-            n=score.count.scans,
-            people=score.count.people,
-            mae=float(f"{score.mae:.5g}"),
-            baseline_mae=float(f"{score.baseline_mae:.5g}"),
-            pearson_r=None if r is None else round(r, 3),
-        )
+        people, figures = score.count.people, dict[str, Any]()
+        if rival_error is not None:
+            spread = score.error - rival_error, score.difference_variance, people
+            figures["difference"] = Difference(
+                mean=spread[0], interval=statistics.interval(*spread), p=statistics.p_of_mean(*spread)
+            )
+        if label.classes:
+            figures |= _of_classes(label, score)
+        else:
+            figures |= {
+                "mae": score.error,
+                "mae_interval": statistics.interval(score.error, score.error_variance, people),
+                "baseline_mae": score.baseline_error,
+                "pearson_r": (r := statistics.pearson_r(score)),
+                "pearson_p": statistics.p_of_r(r, people),
+                "gap": Bias.of(score),
+                "corrected_gap": Bias.of(score, validation) if validation and validation.label_variance else None,
+            }
+        return cls(n=score.count.scans, people=people, **figures)
+
+
+def _of_classes(label: Label, score: Score) -> dict[str, Any]:
+    present = {name: one for name, one in zip(label.class_names, score.classes, strict=False) if one.scans}
+    figures: dict[str, Any] = {
+        "cross_entropy": score.error,
+        "recall": {n: c.recall for n, c in present.items()} or None,
+    }
+    if len(present) > 1:
+        figures["auc"] = sum(one.auc for one in present.values()) / len(present)
+        figures["balanced_accuracy"] = sum(one.recall for one in present.values()) / len(present)
+    return figures
+
+
+class Tested(BaseModel):
+    """None where too few people would be covered."""
+
+    test: Figures | None  # of the first label
+    labels: dict[str, Figures | None]
 
 
 class Parts(BaseModel):
@@ -51,10 +125,16 @@ class Parts(BaseModel):
     test: Size | None
 
 
-class SiteResult(BaseModel):
+class SiteResult(Tested):
     synthetic: bool
+    held_out: bool
     cohort: Parts
-    test: Figures | None
+
+
+class Comparison(Tested):
+    rounds: int
+    best_round: int
+    sites: dict[str, Tested]
 
 
 class Traffic(BaseModel):
@@ -62,7 +142,7 @@ class Traffic(BaseModel):
     bytes_down: int
 
 
-class RunResult(BaseModel):
+class RunResult(Tested):
     format: int = 1
     neurofed: str
     run: str
@@ -72,12 +152,42 @@ class RunResult(BaseModel):
     synthetic: bool
     rounds: int
     best_round: int
-    test: Figures | None
+    preprocessing: Prepared | None
     sites: dict[str, SiteResult]
+    comparisons: dict[str, Comparison]
     traffic: Traffic
 
 
-def summarise(run: Run) -> RunResult:
+class _Arm:
+    def __init__(self, plan: Plan, run: Run, index: int, rounds: Iterable[Round]) -> None:
+        self._labels, self._index, self._federated, self.fit = plan.labels, index, run.fits[0].tests, run.fits[index]
+        best = (past for past in rounds if (past.arm, past.number) == (index, self.fit.best_round))
+        self._validation: Mapping[str, Scores] = next(best, Round()).validation
+
+    def tested(self, sites: Iterable[str]) -> dict[str, Any]:
+        sites, figures = list(sites), {}
+        for index, label in enumerate(self._labels):
+
+            def over(released: Mapping[str, Scores], names: Iterable[str], index: int = index) -> Score | None:
+                return scores.pooled(released[site].labels[index] for site in names if site in released)
+
+            score, federated = over(self.fit.tests, sites), over(self._federated, sites)
+            rival = None if not score or not federated else federated.error if self._index else score.baseline_error
+            figures[label.name] = Figures.of(label, score, over(self._validation, self._validation), rival)
+        return {"test": figures[self._labels[0].name], "labels": figures}
+
+
+def summarise(run: Run, rounds: Sequence[Round]) -> RunResult:
+    plan, comparisons = parse_plan(run.plan), {}
+    for index, arm in list(enumerate(arms_of(plan)))[1:]:
+        if (other := _Arm(plan, run, index, rounds)).fit.tested:
+            comparisons[arm.name] = Comparison(
+                rounds=other.fit.finished_rounds,
+                best_round=other.fit.best_round,
+                sites={site: Tested(**other.tested([site])) for site in arm.testers},
+                **other.tested(arm.testers),
+            )
+    federated = _Arm(plan, run, 0, rounds)
     return RunResult(
         neurofed=version("neurofed"),
         run=run.id,
@@ -85,18 +195,21 @@ def summarise(run: Run) -> RunResult:
         status=status_word(run),
         error=run.error or None,
         synthetic=is_synthetic(run),
-        rounds=run.finished_rounds,
-        best_round=run.best_round,
-        test=Figures.of(scores.pooled(run.tests.values())),
+        rounds=federated.fit.finished_rounds,
+        best_round=federated.fit.best_round,
+        preprocessing=next((Prepared.of(cohort.preprocessing) for cohort in run.cohorts.values()), None),
         sites={
             site: SiteResult(
                 synthetic=cohort.synthetic,
+                held_out=site in plan.test_sites,
                 cohort=Parts(
                     train=Size.of(cohort.train), validation=Size.of(cohort.validation), test=Size.of(cohort.test)
                 ),
-                test=Figures.of(run.tests.get(site)),
+                **federated.tested([site]),
             )
             for site, cohort in sorted(run.cohorts.items())
         },
+        comparisons=comparisons,
         traffic=Traffic(bytes_up=run.bytes_up, bytes_down=run.bytes_down),
+        **federated.tested(run.sites),
     )

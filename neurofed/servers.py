@@ -6,6 +6,7 @@ import threading
 from collections.abc import Coroutine, Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from neurofed import defaults
 from neurofed.defaults import StrPath
@@ -13,6 +14,9 @@ from neurofed_common.address import Address
 from neurofed_common.allocator import tune_for_transfers
 from neurofed_common.errors import NeuroFedError
 from neurofed_common.logs import LogFormat, configure_logs
+
+if TYPE_CHECKING:
+    from neurofed_node.settings import SiteSettings
 
 
 def until_stopped(serving: Coroutine[None, None, None]) -> None:
@@ -60,19 +64,16 @@ def node(
     min_subjects: int = defaults.MIN_SUBJECTS,
     missing_values: Iterable[float] = (),
     real_values: Iterable[float] = (),
+    select: str = "",
     threads: int | None = None,
     split_seed: int | None = None,
     metrics: str = "off",
     log_format: LogFormat = "text",
 ) -> None:
     """Serve one site's BIDS folder until SIGTERM or Ctrl-C. Only the first start needs `invite`."""
-    from neurofed_node.datasets.cohort import survey
-    from neurofed_node.server import serve
+    from neurofed_node.datasets.bids import parse_selection
     from neurofed_node.settings import SiteSettings, parse_labels
 
-    configure_logs(log_format)
-    if min_subjects < 2:
-        raise NeuroFedError("--min-subjects must be at least 2: a figure over one person is that person's value.")
     if Path(state).resolve().is_relative_to(Path(data).resolve()):
         raise NeuroFedError(f"{state} is inside the dataset, and would put the site's key there. Give another --state.")
     settings = SiteSettings(
@@ -80,9 +81,21 @@ def node(
         state=Path(state).absolute(),
         labels=parse_labels(labels, missing_values, real_values),
         min_subjects=min_subjects,
+        selection=parse_selection(select),
         threads=threads,
         split_seed=split_seed,
         log_format=log_format,
     )
-    survey(settings)  # before enrolling, so that a mistake here does not use up the invitation
-    until_stopped(serve(settings, None if invite is None else str(invite), _metrics_address(metrics)))
+    serve_site(settings, None if invite is None else str(invite), metrics)
+
+
+def serve_site(settings: "SiteSettings", invitation: str | None, metrics: str = "off") -> None:
+    from neurofed_node.recruitment import survey
+    from neurofed_node.server import serve
+
+    configure_logs(settings.log_format)
+    if settings.min_subjects < 2:
+        raise NeuroFedError("--min-subjects must be at least 2: a figure over one person is that person's value.")
+    if not settings.pool:
+        survey(settings)  # before enrolling, so that a mistake here does not use up the invitation
+    until_stopped(serve(settings, invitation, _metrics_address(metrics)))

@@ -7,10 +7,8 @@ import json
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
-
-import dashboards
-from neurofed_common.plan import Plan
 
 ROOT = Path(__file__).resolve().parents[1]
 STUBS = ROOT / "common" / "neurofed_common" / "v1"
@@ -37,15 +35,21 @@ def stubs() -> dict[Path, str]:
         }
 
 
-def main() -> None:
-    documents = {
+def documents() -> dict[Path, str]:
+    import dashboards  # only now, since these import the stubs
+    from neurofed_common.plan import Plan
+
+    contents = {
         "docs/plan.schema.json": Plan.model_json_schema(),
         "k8s/neurofed/dashboards/training.json": dashboards.training(),
         "k8s/neurofed/dashboards/health.json": dashboards.health(),
     }
-    wanted = stubs() | {ROOT / path: json.dumps(content, indent=2) + "\n" for path, content in documents.items()}
+    return {ROOT / path: json.dumps(content, indent=2) + "\n" for path, content in contents.items()}
+
+
+def update(wanted: dict[Path, str], present: Iterable[Path] = ()) -> None:
     stale = [path for path, text in wanted.items() if not path.exists() or path.read_text() != text]
-    orphans = [path for path in STUBS.glob("*_pb2*") if path not in wanted]
+    orphans = [path for path in present if path not in wanted]
     if "--check" in sys.argv:
         if stale or orphans:
             names = ", ".join(str(path.relative_to(ROOT)) for path in stale + orphans)
@@ -58,4 +62,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    update(stubs(), STUBS.glob("*_pb2*"))
+    update(documents())

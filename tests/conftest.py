@@ -1,10 +1,17 @@
+import os
+import tempfile
+
 import pytest
 from hypothesis import settings
 
-from support.federation import Federation
+from support.federation import ENVIRONMENT, Federation
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
+
+# `local` keeps scans and reports in the user's cache, and tests must not.
+_CACHE = tempfile.TemporaryDirectory(prefix="neurofed-tests-")
+os.environ["XDG_CACHE_HOME"] = ENVIRONMENT["XDG_CACHE_HOME"] = _CACHE.name
 
 
 @pytest.fixture

@@ -168,7 +168,7 @@ def test_revoking_a_site_ends_its_stream_and_its_run_and_it_can_be_invited_back(
 
 def test_another_protocol_version_is_refused(federation):
     channel = link.channel(federation.owner)
-    assert list_runs(channel, metadata=[(link.PROTOCOL_KEY, "2")]) == grpc.StatusCode.FAILED_PRECONDITION
+    assert list_runs(channel, metadata=[(link.PROTOCOL_KEY, "1")]) == grpc.StatusCode.FAILED_PRECONDITION
 
 
 @pytest.mark.parametrize("name", ["", "../up", "=cmd()", "two\nlines", "x" * 65, "Owner"])

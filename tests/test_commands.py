@@ -14,7 +14,7 @@ import neurofed
 from neurofed.synthetic.sites import write_sites
 from neurofed_common.plan import load_plan
 from neurofed_node.anatomy.volume import read_volume
-from neurofed_node.datasets.bids import find_scans, is_synthetic
+from neurofed_node.datasets.dataset import Dataset
 from support.datasets import plan, write_scan, write_site
 from support.federation import ENVIRONMENT, NEUROFED, cli, wait_for
 
@@ -43,6 +43,8 @@ def test_local_learns_and_writes_the_whole_run_folder(study):
         "history.csv",
         "report.html",
         "result.json",
+        "figures",
+        "tables",
     }
     assert (result["status"], result["rounds"]) == ("completed", 12)
     assert result["test"]["mae"] < result["test"]["baseline_mae"] / 2
@@ -59,7 +61,7 @@ def test_a_small_site_releases_no_score_and_synthetic_data_is_called_so(study):
     assert "Not released: too few test people" in report
     assert (result["synthetic"], result["sites"]["large"]["synthetic"]) == (True, False)
     assert all("data is synthetic" in text for text in (report, done.stdout))
-    assert not any(b"MARKED" in path.read_bytes() for path in (folder / "run").iterdir())
+    assert not any(b"MARKED" in path.read_bytes() for path in (folder / "run").rglob("*.*"))
 
 
 def test_predict_gives_years_for_every_usable_scan(study, tmp_path):
@@ -188,6 +190,6 @@ def test_every_verb_is_in_python_too():
 def test_the_demo_cohort_is_bids_says_that_it_is_synthetic_and_differs_by_scanner(tmp_path):
     sites = write_sites(tmp_path, people=2)
 
-    assert all(is_synthetic(root) and len(find_scans(root)) == 2 for root in sites.values())
-    peaks = sorted(read_volume(find_scans(root)[0].path).data.max() for root in sites.values())
+    assert all(Dataset(root).is_synthetic and len(Dataset(root).anatomy("T1w").values) == 2 for root in sites.values())
+    peaks = sorted(read_volume(min(root.glob("sub-*/anat/*"))).data.max() for root in sites.values())
     assert peaks[0] * 2 < peaks[1] < peaks[2] / 2

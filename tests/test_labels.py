@@ -1,13 +1,13 @@
 """Label tables as sites really have them."""
 
 import json
-from pathlib import Path
 
 import pytest
 
 from neurofed_common.errors import NeuroFedError
 from neurofed_node.datasets.bids import Scan
-from neurofed_node.datasets.labels import read_labels
+from neurofed_node.datasets.codings import Classes
+from neurofed_node.datasets.labels import LabelTables
 from neurofed_node.settings import parse_labels
 
 CLEAN = "participant_id\tage\tcity\nsub-001\t34.5\tZürich\nsub-002\t61\tGent\nsub-010\t47.25\tLiège\n"
@@ -16,12 +16,13 @@ AGES = {"sub-001": 34.5, "sub-002": 61, "sub-010": 47.25}
 
 @pytest.fixture
 def read(tmp_path):
-    def read(participants, scans=tuple(AGES), label="age", files=None, **codes):
+    def read(participants, scans=tuple(AGES), label="age", files=None, classes=None, **codes):
         for name, content in {"participants.tsv": participants, **(files or {})}.items():
             (tmp_path / name).parent.mkdir(exist_ok=True)
             (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        listed = [Scan(scan.partition(" ")[0], scan.partition(" ")[2] or None, Path()) for scan in scans]
-        labels = read_labels(tmp_path, parse_labels(label, **codes)[0], listed)
+        listed = [Scan(*scan.split()) for scan in scans]
+        (source,) = parse_labels(label, **codes)
+        labels = LabelTables(tmp_path, listed).read(source, listed, classes and Classes(source, classes))
         read.notes = {str(scan): note for scan, note in labels.notes.items()}
         return {str(scan): outcome for scan, outcome in (labels.values | labels.skipped).items()}
 
@@ -67,8 +68,8 @@ def test_a_missing_column_names_the_ones_there_and_the_alias_that_works(read):
         *((missing, "it has no age") for missing in ("n/a", "NA", "NaN", "")),
         ("89+", 89),
         ("20-25", 22.5),
-        ("XX", '"XX" is not a number in participants.tsv'),
-        ("inf", '"inf" is not a number in participants.tsv'),
+        ("XX", '"XX" is not a number'),
+        ("inf", '"inf" is not a number'),
         ("6\t1\textra", "its row in participants.tsv has 5 cells, and the header 3"),
         ("1975", "1975 is not an age in years"),
     ],
@@ -151,3 +152,28 @@ def test_participants_may_have_a_row_for_each_session(read):
     table = "participant_id\tsession_id\tage\nsub-001\t1\t30\nsub-001\tses-02\t32\n"
     scans = ["sub-001 ses-01", "sub-001 ses-02", "sub-001 ses-03"]
     assert list(map(read(table, scans).get, scans)) == [30, 32, "it has no age"]
+
+
+def coded(read, cells, classes=(("female",), ("male",)), **how):
+    table = "participant_id\tsex\n" + "".join(f"{index}\t{cell}\n" for index, cell in enumerate(cells))
+    scans = [f"sub-{index}" for index in range(len(cells))]
+    return list(map(read(table, scans, label="sex", classes=classes, **how).get, scans))
+
+
+@pytest.mark.parametrize("cells", [("F", "M"), ("f", "m"), ("female", "MALE"), ("Woman", " male ")])
+def test_every_sites_spelling_of_a_class_gets_one_coding(read, cells):
+    assert coded(read, cells) == coded(read, cells, [("F",), ("M",)]) == [0, 1]
+
+
+def test_codes_for_classes_come_from_the_sidecar_or_the_plan(read):
+    assert coded(read, ["2", "1.0"], [("female", "2"), ("male", "1")]) == [0, 1]
+    with pytest.raises(NeuroFedError, match=r"has the values 1, 2, and the classes are female, male.*female\|1"):
+        coded(read, ["2", "1"])
+    levels = {"participants.json": json.dumps({"sex": {"Levels": {"1": "Female", "2": "Male"}}})}
+    assert coded(read, ["2", "1"], [("female", "2"), ("male", "1")], files=levels) == [1, 0]
+
+
+def test_one_mistyped_class_skips_one_person_and_another_spelling_stops_the_site(read):
+    assert coded(read, ["F", "M", "X"]) == [0, 1, '"X" is not female or male']
+    with pytest.raises(NeuroFedError, match="has the values F, M, W"):
+        coded(read, ["F", "M", "W", "W"])

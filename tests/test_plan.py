@@ -28,9 +28,9 @@ def test_five_lines_are_a_whole_plan(load):
     assert parse_plan(plan.model_dump_json()) == plan
 
 
-@pytest.mark.parametrize("path", sorted(Path(__file__).parents[1].glob("examples/*.yaml")), ids=lambda path: path.name)
+@pytest.mark.parametrize("path", sorted(Path(__file__).parents[1].rglob("examples/*.yaml")), ids=lambda path: path.name)
 def test_the_examples_are_valid(path):
-    assert load_plan(path).label == "age"
+    assert load_plan(path).name == path.stem
 
 
 @pytest.mark.parametrize(
@@ -47,6 +47,21 @@ def test_the_examples_are_valid(path):
 )
 def test_a_plan_saved_another_way_is_the_same_plan(load, saved):
     assert load(saved) == load(PLAN)
+
+
+def test_a_protocol_sets_defaults_that_the_plan_can_change(load):
+    recipe = load(PLAN + "protocol: flightcase\ntraining: {resamples: 2}").training
+    assert (recipe.resamples, recipe.schedule, recipe.standardise_labels) == (2, "plateau", False)
+
+
+def test_a_plan_with_every_key_survives_its_own_json(load):
+    plan = load(
+        PLAN.replace("label: age", "label: [age, group]").replace("T1w", "[T1w, FLAIR]").replace("densenet", "DenseNet")
+        + "classes: {group: [control|0, patient|1]}\nwhere: {age: {min: 18}, scanner: [1, 2], hand: right}\n"
+        + "init: earlier\ncompare: [single, demographics]\ntest_sites: c"
+    )
+    assert parse_plan(plan.model_dump_json()) == plan
+    assert (plan.transfer, plan.labels[1].classes[1]) == ("deep", ("patient", "1"))
 
 
 def test_yaml_does_not_reinterpret_what_was_typed(load):
@@ -68,7 +83,13 @@ def test_half_a_grid_still_holds_the_brain(load, given, voxel_mm, side):
         (PLAN + "training: {batchsize: 4}", 'training: unknown key "batchsize". Did you mean "batch_size"'),
         (PLAN + "batch_size: 4", "belongs under `training`"),
         (PLAN.replace("label: age\n", ""), "label: this is required"),
-        (PLAN.replace("densenet121", "resnet"), "'densenet121' or 'sfcn'"),
+        (PLAN.replace("densenet121", "resnet"), r'unknown model "resnet". Did you mean "resnet\d+"'),
+        (PLAN + "transfer: shallow", "needs `init`"),
+        (PLAN + "classes: [ill, well|ILL]", "the same one twice"),
+        (PLAN + "classes: {sex: [f, m]}", "not in `label`"),
+        (PLAN + "sites: [a]\ntest_sites: a", "none would train"),
+        (PLAN + "where: {age: {mn: 3}}", 'Did you mean "min"'),
+        (PLAN.replace("densenet121", "ridge"), "at most 20 rounds"),
         (PLAN.replace("100", "-1"), "rounds: .* greater than or equal to 1"),
         (PLAN.replace("T1w", "T1w, voxel_mm: 8"), "at least 32 voxels"),
         (PLAN + "training: {learning_rate: nan}", "finite"),

@@ -11,11 +11,13 @@ import neurofed
 from neurofed_common import link
 from neurofed_common.enrolment import join
 from neurofed_common.identity import Role
+from neurofed_common.plan import parse_plan
 from neurofed_common.tensors import Tensors
 from neurofed_common.transfer import CHUNK_BYTES, chunks
 from neurofed_common.v1 import node_pb2 as pb
 from neurofed_common.v1.node_pb2_grpc import NodeServiceStub
 from neurofed_common.weights import load_weights
+from support import scripted
 from support.datasets import plan, write_site
 from support.federation import cli, wait_for
 from support.scripted import first_weights
@@ -91,7 +93,7 @@ def test_transfers_resume_from_their_offset_across_a_restart(federation, tmp_pat
         return stub.Upload(requests, **call).receipt
 
     stub = NodeServiceStub(link.channel(site))
-    cohort = {"cohort": {"train": {"people": 9, "scans": 9}, "label": {"mean": 1, "sd": 1}}}
+    cohort = {"cohort": scripted.cohort(parse_plan(plan()), {"people": 9, "scans": 9})}
     stub.Deliver(pb.DeliverRequest(step_id=assigned("prepare"), result=cohort), **call)
     offer = pb.DeliverRequest(step_id=assigned("initialise"), tensors=model.manifest)
     assert stub.Deliver(offer, **call).receipt.offset == 0
@@ -100,7 +102,6 @@ def test_transfers_resume_from_their_offset_across_a_restart(federation, tmp_pat
     federation.kill("coordinator")
     federation.start_coordinator()
     stub = NodeServiceStub(link.channel(site))
-    stub.Deliver(pb.DeliverRequest(step_id=assigned("prepare"), result=cohort), **call)
     assert assigned("initialise") == offer.step_id
     assert stub.Deliver(offer, **call).receipt.offset == 2 * CHUNK_BYTES
     assert upload(offer.step_id, chunks(model.payload)).offset == 2 * CHUNK_BYTES, "a wrong offset is corrected"

@@ -1,6 +1,7 @@
 """The coordinator's rounds, over real processes and mutual TLS, with scripted sites."""
 
 import csv
+import itertools
 import json
 import signal
 import subprocess
@@ -18,12 +19,8 @@ from support.federation import ENVIRONMENT, NEUROFED, cli, wait_for
 from support.scripted import HUGE_COUNTER, first_weights
 
 
-def train(federation, out, **keys):
-    return neurofed.run(plan(**keys), out=out, state=federation.state, progress=False)
-
-
 def test_the_aggregate_is_the_weighted_mean_with_integers_intact(scripted, tmp_path):
-    result = train(scripted, tmp_path, rounds=1)
+    result = scripted.train(tmp_path, rounds=1)
 
     model = load_file(tmp_path / "model.safetensors")
     np.testing.assert_array_equal(model["weight"], np.float32([[4.6, 5.6, 6.6], [7.6, 8.6, 9.6]]))
@@ -36,14 +33,16 @@ def test_the_aggregate_is_the_weighted_mean_with_integers_intact(scripted, tmp_p
 
 
 def test_training_stops_early_and_the_best_model_is_the_one_tested(scripted, tmp_path):
-    result = train(scripted, tmp_path, name="dip", rounds=20, training={"patience": 3})
+    result = scripted.train(tmp_path, name="dip", rounds=20, training={"patience": 3})
 
     assert (result.status, result.rounds, result.best_round) == ("completed", 5, 2)
     assert load_file(tmp_path / "model.safetensors")["weight"][0, 0] == pytest.approx(9.2)
     assert (result.test.n, result.test.mae) == (100, pytest.approx(0.8))
     with (tmp_path / "history.csv").open() as file:
         assert [float(row["validation_mae"]) for row in csv.DictReader(file)] == [5.4, 0.8, 3.8, 8.4, 13]
-    assert [path.name for path in scripted.state.glob(f"checkpoints/{result.run}*")] == [f"{result.run}.2.safetensors"]
+    assert [path.name for path in scripted.state.glob(f"checkpoints/{result.run}*")] == [
+        f"{result.run}.0.2.safetensors"
+    ]
     assert not list(scripted.state.glob("spool/*"))
     wait_for(lambda: not list(scripted.folder.glob("a/state/runs/*")))
 
@@ -58,12 +57,12 @@ def test_training_stops_early_and_the_best_model_is_the_one_tested(scripted, tmp
         ("extra", 'tensor "intruder" is not in the model'),
         ("missing", 'tensor "wide" is missing'),
         ("digest", "the tensors do not match their digest"),
-        ("figure", 'its "mae" is nan'),
+        ("figure", 'its "error" is nan'),
     ],
 )
 def test_a_bad_update_is_refused_by_name_and_never_touches_the_model(scripted, tmp_path, fault, cause):
     with pytest.raises(neurofed.NeuroFedError) as refusal:
-        train(scripted, tmp_path, name=fault, rounds=3)
+        scripted.train(tmp_path, name=fault, rounds=3)
 
     assert f'site "c" was refused: {cause}' in str(refusal.value)
     result = json.loads((tmp_path / "result.json").read_text())
@@ -73,16 +72,16 @@ def test_a_bad_update_is_refused_by_name_and_never_touches_the_model(scripted, t
 
 def test_an_error_at_a_site_travels_as_a_code_and_its_detail_stays_there(scripted, tmp_path):
     with pytest.raises(neurofed.NeuroFedError, match='Site "c" met an unexpected error') as failure:
-        train(scripted, tmp_path, name="exception")
+        scripted.train(tmp_path, name="exception")
 
     assert "sub-SECRET" in scripted.log("c")
     assert "SECRET" not in str(failure.value) + scripted.log("coordinator")
 
 
 def test_a_crashed_worker_is_replaced_without_dropping_the_link(scripted, tmp_path):
-    assert train(scripted, tmp_path / "once", name="crash-once").rounds == 2
+    assert scripted.train(tmp_path / "once", name="crash-once").rounds == 2
     with pytest.raises(neurofed.NeuroFedError, match='Site "c" lost its training process'):
-        train(scripted, tmp_path / "always", name="crash")
+        scripted.train(tmp_path / "always", name="crash")
 
     assert scripted.log("coordinator").count('Site "c" is online') == 1
 
@@ -124,23 +123,47 @@ def test_ctrl_c_only_detaches(scripted, tmp_path):
 
 
 def test_a_plan_can_name_its_sites(scripted, tmp_path):
-    assert list(train(scripted, tmp_path, sites=["b", "a"], rounds=1).sites) == ["a", "b"]
+    assert list(scripted.train(tmp_path, sites=["b", "a"], rounds=1).sites) == ["a", "b"]
     assert load_file(tmp_path / "model.safetensors")["weight"][0, 0] == 2.5
     with pytest.raises(neurofed.NeuroFedError, match=r'"bb", which is not a member\. Did you mean "b"'):
         neurofed.submit(plan(sites=["bb"]), state=scripted.state)
 
 
+def test_flightcases_protocol_averages_two_of_three_sites_and_each_keeps_its_own_rate(scripted, tmp_path):
+    result = scripted.train(tmp_path, name="theirs", protocol="flightcase", rounds=5)
+
+    # Each round adds the weighted mean of two sites. Site a's error never falls, and the others' always does.
+    pairs = (10 * 1 + 30 * 3) / 40, (10 * 1 + 60 * 6) / 70, (30 * 3 + 60 * 6) / 90
+    sums = [sum(drawn) for drawn in itertools.product(pairs, repeat=result.best_round)]
+    assert np.isclose(load_file(tmp_path / "model.safetensors")["weight"][0, 0], sums).any()
+    assert [float((scripted.folder / site / "rate").read_text()) for site in "abc"] == [0.0005, 0.001, 0.001]
+    assert not any("validate" in task for task in scripted.tasks_done("a", "theirs"))
+
+
+def test_each_site_alone_is_trained_there_and_tested_everywhere_and_a_test_site_never_trains(scripted, tmp_path):
+    result = scripted.train(tmp_path, name="alone", compare="single", test_sites=["c"])
+
+    assert {name: model.test.mae for name, model in result.comparisons.items()} == {
+        "a alone": pytest.approx(100 / 3, abs=1e-3),
+        "b alone": pytest.approx(100 / 7, abs=1e-3),
+    }
+    assert (result.test.mae, result.comparisons["a alone"].test.n) == (pytest.approx(100 / 6, abs=1e-3), 100)
+    assert scripted.tasks_done("c", "alone") == ["prepare 0", "test 0", "test 0", "test 0"]
+    with pytest.raises(neurofed.NeuroFedError, match="only for `neurofed local`"):
+        neurofed.submit(plan(compare="pooled"), state=scripted.state)
+
+
 def test_results_never_replace_another_runs_unasked(scripted, tmp_path):
-    first = train(scripted, tmp_path, rounds=1)
+    first = scripted.train(tmp_path, rounds=1)
     with pytest.raises(neurofed.NeuroFedError, match="--overwrite"):
-        train(scripted, tmp_path, rounds=1)
+        scripted.train(tmp_path, rounds=1)
 
     assert neurofed.runs(state=scripted.state)[-1].id == first.run
     assert neurofed.fetch(first.run, out=tmp_path, state=scripted.state) == first
 
 
 def test_names_stay_text_in_the_report(scripted, tmp_path):
-    train(scripted, tmp_path, name="<script>alert(1)</script>", label="$x^$<b>", rounds=1)
+    scripted.train(tmp_path, name="<script>alert(1)</script>", label="$x^$<b>", rounds=1)
 
     report = (tmp_path / "report.html").read_text()
     assert "<script>" not in report
@@ -150,7 +173,7 @@ def test_names_stay_text_in_the_report(scripted, tmp_path):
 
 
 def test_metrics_and_health(scripted, tmp_path):
-    result = train(scripted, tmp_path, rounds=3)
+    result = scripted.train(tmp_path, rounds=3)
 
     families = text_string_to_metric_families(scripted.http("/metrics"))
     samples = {(sample.name, *sample.labels.values()): sample.value for family in families for sample in family.samples}

@@ -10,18 +10,34 @@ from scipy.spatial.transform import Rotation
 
 from neurofed_common.errors import NeuroFedError
 from neurofed_common.plan import Input
-from neurofed_node.anatomy.cache import VolumeCache
-from neurofed_node.anatomy.grid import to_grid
-from neurofed_node.anatomy.volume import UnusableScanError, read_volume
-from neurofed_node.datasets.bids import find_scans
+from neurofed_node.anatomy.volume import UnusableScanError, glance_at, read_volume
+from neurofed_node.datasets.bids import Scan, parse_selection
+from neurofed_node.datasets.dataset import Dataset
+from neurofed_node.inputs.anatomy import Anatomy
+from neurofed_node.inputs.cache import TensorCache
 from support.datasets import GRID, head, image, write_scan
 
 AFFINE = image().affine
 
 
+def cached(root, **keys):
+    scans = Anatomy(Dataset(root), Input(**GRID | keys))
+    return scans.tensors(scans.found.values, TensorCache(root / "cache"), root / "store", 1, lambda _: None)
+
+
+def find_scans(root, select=""):
+    return list(Dataset(root, parse_selection(select)).anatomy("T1w").values.values())
+
+
 @pytest.fixture
-def tensor(tmp_path):
-    return lambda scan, **how: to_grid(read_volume(write_scan(tmp_path, "sub-1", scan, **how)), Input(**GRID))
+def tensor(tmp_path_factory):
+    def tensor(scan, **how):
+        write_scan(root := tmp_path_factory.mktemp("scan"), "sub-1", scan, **how)
+        if reason := (found := cached(root)).skipped.get(Scan("sub-1")):
+            raise UnusableScanError(reason)
+        return np.load(found.values[Scan("sub-1")])[0]
+
+    return tensor
 
 
 def test_the_grid_is_ras_centred_and_z_scored(tensor):
@@ -99,7 +115,7 @@ def test_broken_files_say_why(tmp_path):
     path.unlink()
     path.symlink_to("../../.git/annex/gone")
     with pytest.raises(UnusableScanError, match="datalad get"):
-        read_volume(find_scans(tmp_path)[0].path)
+        read_volume(find_scans(tmp_path)[0])
 
 
 def test_one_native_scan_is_chosen_for_each_session(tmp_path):
@@ -116,28 +132,64 @@ def test_one_native_scan_is_chosen_for_each_session(tmp_path):
     wanted[0].with_name("._" + wanted[0].name).write_text("resource fork")
     wanted[0].with_name("sub-1_run-1_T1w.json").write_text("{broken")
 
-    assert [scan.path for scan in find_scans(root)] == wanted
+    assert find_scans(root) == wanted
+    assert [path.name for path in find_scans(root, "run=02")] == ["sub-1_run-2_T1w.nii.gz"]
+    assert [path.name for path in find_scans(root, "acq-fast, ses=a")] == ["sub-2_ses-a_acq-fast_T1w.nii.gz"]
 
 
 def test_two_template_spaces_are_never_mixed(tmp_path):
     write_scan(tmp_path, "sub-1", entities="space-A")
     assert len(find_scans(tmp_path)) == 1
     write_scan(tmp_path, "sub-2", entities="space-B")
-    with pytest.raises(NeuroFedError, match=r"several spaces \(A, B\)"):
+    with pytest.raises(NeuroFedError, match=r"several spaces \(A, B\).*--select space=A"):
         find_scans(tmp_path)
+    assert [path.name for path in find_scans(tmp_path, "space=B")] == ["sub-2_space-B_T1w.nii.gz"]
 
 
-def test_the_cache_decodes_once_notices_a_change_and_forgets_the_old_copy(tmp_path):
+def test_scans_in_mni_space_keep_their_place(tensor):
+    def bright_side(entities):
+        shifted = nib.affines.from_matvec(AFFINE[:3, :3], (-50, -100, -60))
+        return np.argwhere(tensor(image(affine=shifted), entities=entities) > 0).mean(0)[0] - 7.5
+
+    assert abs(bright_side("")) < 0.6
+    assert bright_side("space-MNI152NLin6Asym") == pytest.approx(2.5, abs=0.3)
+
+
+def test_contrasts_become_channels_and_a_person_without_one_is_skipped(tmp_path):
+    for person in ("sub-1", "sub-2"):
+        write_scan(tmp_path, person)
+    write_scan(tmp_path, "sub-1", image(head(age=80)), suffix="FLAIR")
+    found = cached(tmp_path, modality=["T1w", "FLAIR"])
+
+    t1w, flair = np.load(found.values[Scan("sub-1")])
+    np.testing.assert_array_equal(t1w, np.load(cached(tmp_path).values[Scan("sub-1")])[0])
+    assert flair[8, 8, 5:11].sum() < t1w[8, 8, 5:11].sum()
+    assert found.skipped == {Scan("sub-2"): "it has no FLAIR scan"}
+
+
+@pytest.mark.parametrize("extension", [".nii", ".nii.gz"])
+def test_a_glance_finds_cut_and_blank_files_and_decodes_no_sound_one(tmp_path, extension, monkeypatch):
+    blank = write_scan(tmp_path, "sub-0", image(np.zeros((90, 90, 90), np.int16)), extension=extension)
+    cut, sound = (write_scan(tmp_path, person, extension=extension) for person in ("sub-1", "sub-2"))
+    cut.write_bytes(cut.read_bytes()[:-100])
+    for path, reason in ((blank, "blank"), (cut, "truncated")):
+        with pytest.raises(UnusableScanError, match=reason):
+            glance_at(path)
+    monkeypatch.setattr("neurofed_node.anatomy.volume.read_volume", pytest.fail)
+    glance_at(sound)
+
+
+def test_the_cache_decodes_once_notices_a_change_and_forgets_whoever_has_left(tmp_path):
+    def entry():
+        path = cached(tmp_path).values[Scan("sub-1")]
+        return path.stat().st_mtime_ns, np.load(path).tobytes()
+
     write_scan(tmp_path, "sub-1")
-    cache, scans = VolumeCache(tmp_path / "cache", Input(**GRID)), find_scans(tmp_path)
-
-    def cached():
-        (path,) = cache.fill(scans, 1, lambda _: None).values()
-        return path, path.stat().st_mtime_ns
-
-    first = cached()
-    assert cached() == first
+    first = entry()
+    assert entry() == first
     write_scan(tmp_path, "sub-1", image(head(age=80)))
-    assert not np.array_equal(np.load(cached()[0]), np.load(first[0]))
-    cache.forget_all_but(scans)
-    assert list(cache.folder.iterdir()) == [cached()[0]]
+    write_scan(tmp_path, "sub-2")
+    assert entry()[1] != first[1]
+    assert len(list(tmp_path.glob("cache/*/*"))) == 2
+    TensorCache(tmp_path / "cache").forget_all_but([Scan("sub-1")])
+    assert len(list(tmp_path.glob("cache/*/*"))) == 1

@@ -1,15 +1,21 @@
 """The learning rate, the best round and early stopping, on hand-computed cases."""
 
+import functools
+
 import pytest
 
 from neurofed_common.plan import parse_plan
-from neurofed_coordinator.schedule import replay
+from neurofed_coordinator.schedule import Progress
 from support.datasets import plan
 
 
+def replay(errors, **keys):
+    return functools.reduce(Progress.after, errors, Progress(parse_plan(plan(**keys))))
+
+
 def rates(errors, rounds, schedule):
-    recipe = parse_plan(plan(rounds=rounds, training={"schedule": schedule, "learning_rate": 1}))
-    return [replay(errors[:done]).learning_rate(recipe) for done in range(len(errors) + 1)]
+    recipe = {"rounds": rounds, "training": {"schedule": schedule, "learning_rate": 1}}
+    return [replay(errors[:done], **recipe).learning_rate for done in range(len(errors) + 1)]
 
 
 def test_cosine_warms_up_and_then_decays_without_reaching_zero():
@@ -24,13 +30,13 @@ def test_plateau_halves_after_every_three_rounds_with_no_better_error():
 
 
 def test_the_first_of_equal_rounds_is_best_and_patience_counts_from_it():
-    recipe = parse_plan(plan(rounds=20, training={"patience": 2}))
-    assert not replay([5, 3, 3]).finished(recipe)
-    assert replay([5, 3, 3, 4]).finished(recipe)
+    recipe = {"rounds": 20, "training": {"patience": 2}}
+    assert not replay([5, 3, 3], **recipe).finished
+    assert replay([5, 3, 3, 4], **recipe).finished
     assert replay([5, 3, 3, 4]).best_round == 2
 
 
 def test_with_no_validation_the_last_model_is_kept_and_nothing_stops_early():
-    progress = replay([None] * 9)
+    progress = replay([None] * 9, rounds=10, training={"patience": 2})
     assert progress.best_round == 9
-    assert not progress.finished(parse_plan(plan(rounds=10, training={"patience": 2})))
+    assert not progress.finished

@@ -1,22 +1,20 @@
-"""The split, the frozen cohort, and what a site will release."""
+"""The split, the frozen cohort, and how often a site answers."""
 
-from pathlib import Path
+import json
+import re
+import shutil
 
-import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy import stats
 
-from neurofed_common import scores
 from neurofed_common.errors import SiteError
 from neurofed_common.plan import parse_plan
 from neurofed_common.v1 import task_pb2
 from neurofed_common.v1.node_pb2 import Assignment
-from neurofed_common.v1.task_pb2 import LabelScale
-from neurofed_node import policy, release
-from neurofed_node.datasets.cohort import Cohort, Example, frozen_cohort
+from neurofed_node import policy
 from neurofed_node.datasets.splits import split
+from neurofed_node.recruitment import frozen_cohort
 from neurofed_node.settings import SiteSettings, parse_labels
 from support.datasets import plan, write_scan, write_site
 
@@ -47,9 +45,9 @@ def test_chance_does_not_leave_a_site_of_forty_without_validation(tmp_path):
 @pytest.fixture
 def cohort_of(tmp_path):
     site = SiteSettings(
-        data=tmp_path, state=tmp_path / "state", labels=parse_labels("age"), min_subjects=5, split_seed=0
+        data=tmp_path, state=tmp_path / "state", labels=parse_labels("age,score,group"), min_subjects=5, split_seed=0
     )
-    return lambda run, **keys: frozen_cohort(site.state / run, site, parse_plan(plan(**keys)), 1, lambda _: None)
+    return lambda run, **keys: frozen_cohort(site.state / run, site, parse_plan(plan(**keys)), False, 1, lambda _: None)
 
 
 def test_sessions_stay_with_their_person_and_a_run_keeps_its_cohort(tmp_path, cohort_of):
@@ -66,57 +64,64 @@ def test_sessions_stay_with_their_person_and_a_run_keeps_its_cohort(tmp_path, co
 
 def test_a_site_refuses_a_label_it_did_not_name_and_a_cohort_too_small(tmp_path, cohort_of):
     write_site(tmp_path, 4)
-    for label, code in (("sex", task_pb2.FAILURE_LABEL_NOT_OFFERED), ("AGE", task_pb2.FAILURE_COHORT_TOO_SMALL)):
+    for keys, code in (
+        ({"label": "sex"}, task_pb2.FAILURE_LABEL_NOT_OFFERED),
+        ({"where": {"sex": "F"}}, task_pb2.FAILURE_LABEL_NOT_OFFERED),
+        ({"label": "AGE"}, task_pb2.FAILURE_COHORT_TOO_SMALL),
+    ):
         with pytest.raises(SiteError) as refusal:
-            cohort_of("run", label=label)
+            cohort_of("run", **keys)
         assert refusal.value.code == code
 
 
-def examples(labels, part="test", scans_each=1):
-    return [
-        Example(person=f"sub-{i // scans_each}", part=part, label=label, volume=Path())
-        for i, label in enumerate(labels)
+def write_scores(root, people):
+    """Everyone but each third person has a score, and sub-001 alone has no age."""
+    rows = [
+        f"{person}\t{'n/a' if index == 1 else age}\t{index if index % 3 else 'n/a'}\t{['ill', 'Well'][index % 2]}\n"
+        for index, (person, age) in enumerate(write_site(root, people).items())
     ]
+    (root / "participants.tsv").write_text("participant_id\tage\tscore\tgroup\n" + "".join(rows))
 
 
-def test_figures_cover_enough_people_not_scans_and_are_rounded():
-    scale, labels = LabelScale(mean=50, sd=15), np.linspace(20.123456, 70.98765, 12)
-    assert release.score(examples(labels, scans_each=3), np.zeros(12), scale, 5) is None
-    assert release.score(examples(labels, scans_each=2), np.zeros(12), scale, 5).label_mean == 45.56
+def test_no_person_crosses_splits_between_labels_conditions_or_fresh_states(tmp_path, cohort_of):
+    write_scores(tmp_path, 45)
+    cohorts = []
+    for keys in ({}, {"label": "score"}, {"label": ["score", "age"]}, {"where": {"group": "well"}}):
+        shutil.rmtree(tmp_path / "state", ignore_errors=True)  # as in `local`, which records no split
+        cohorts.append(cohort_of("run", **keys))
 
-    told = release.describe(Cohort(synthetic=False, examples=examples(labels, "train") + examples(labels[:4])), 5)
-    assert [field.name for field, _ in told.ListFields()] == ["train", "label"]
-
-
-@given(st.lists(st.integers(5, 40), min_size=1, max_size=4), st.sampled_from([1e-3, 1, 1e5]), st.integers(0, 999))
-def test_pooled_figures_equal_those_of_the_pooled_predictions(sizes, unit, seed):
-    rng = np.random.default_rng(seed)
-    labels = [unit * rng.normal(rng.uniform(30, 60), 10, size) for size in sizes]
-    guesses = [site + unit * rng.normal(2, 6, len(site)) for site in labels]
-    scale = scores.pooled_scale(
-        [release.describe(Cohort(synthetic=False, examples=examples(s, "train")), 5) for s in labels]
-    )
-    released = [
-        release.score(examples(s), (g - scale.mean) / scale.sd, scale, 5) for s, g in zip(labels, guesses, strict=True)
-    ]
-
-    truth, guess, pooled = np.concatenate(labels), np.concatenate(guesses), scores.pooled(released)
-    assert (scale.mean, scale.sd) == pytest.approx((truth.mean(), truth.std()), abs=0.01 * unit)
-    assert pooled.mae == pytest.approx(np.abs(truth - guess).mean(), abs=0.01 * unit)
-    assert scores.pearson_r(pooled) == pytest.approx(stats.pearsonr(truth, guess).statistic, abs=0.002)
+    assert [len(cohort.examples) for cohort in cohorts] == [44, 30, 45, 21]
+    assert len({(example.person, example.part) for cohort in cohorts for example in cohort.examples}) == 45
+    assert cohorts[3].lost == {"no_scan": 0, "filtered": 23, "no_label": 1, "unusable_scan": 0}
 
 
-def test_a_site_answers_one_validation_a_round_and_one_test(tmp_path):
-    def admitted(step_id, **task):
+def test_a_range_includes_its_ends_and_a_label_of_few_people_is_not_trained_on(tmp_path, cohort_of):
+    write_scores(tmp_path, 45)
+    within = cohort_of("a", label="score", where={"score": {"min": 10, "max": 40}})
+    scores = [example.labels[0] for example in within.examples]
+    assert (min(scores), max(scores)) == (10, 40)
+
+    table = tmp_path / "participants.tsv"
+    table.write_text(re.sub(r"\t([7-9]|\d\d)\t(?=ill|Well)", "\tn/a\t", table.read_text()))
+    assert {example.labels[1] for example in cohort_of("b", label=["age", "score"]).part("train")} == {None}
+
+
+def test_a_site_answers_each_round_once_with_one_validation_and_each_model_with_one_test(tmp_path):
+    def admitted(step_id, name="test", **task):
+        recipe = json.dumps(plan(name=name, sites=["a"], compare="single"))
         try:
-            policy.admit(Assignment(step_id=step_id, task=task), tmp_path / "queries.json")
+            policy.admit(Assignment(step_id=step_id, plan=recipe, task=task), tmp_path / "queries.json")
         except SiteError:
             return False
         return True
 
     assert not admitted("untrained", validate={"round": 1})
-    assert not admitted("untrained", test={})
-    assert admitted("train", train={"round": 1})
+    assert [admitted(step, train={"round": 1}) for step in ("first", "first", "another")] == [True, True, False]
     assert [admitted(step, validate={"round": 1}) for step in ("first", "first", "another")] == [True, True, False]
+    assert admitted("first", train={"round": 1})
+    assert not admitted("another", validate={"round": 1}), "asking for a round again frees no validation"
     assert not admitted("ahead", validate={"round": 2})
+    assert not admitted("beyond the plan", train={"round": 3})
+    assert not admitted("under another plan", name="other", train={"round": 2})
     assert [admitted(step, test={}) for step in ("first", "first", "another")] == [True, True, False]
+    assert [admitted("compared", test={}, arm=arm) for arm in (1, 2)] == [True, False]

@@ -10,6 +10,7 @@ from neurofed_common.v1.node_pb2 import DEVICE_CPU, Heartbeat
 from neurofed_common.v1.task_pb2 import Result
 
 COUNT = {"people": 100, "scans": 100}
+AGES = {"count": COUNT, "mean": 50, "sd": 10}
 
 
 class IdleSite:
@@ -22,13 +23,13 @@ class IdleSite:
     def perform(self, job):
         match job.task.WhichOneof("kind"):
             case "prepare":
-                return Result(cohort={"train": COUNT, "label": {"mean": 50, "sd": 10}}), None
+                return Result(cohort={"train": COUNT, "labels": [AGES], "columns": [AGES, {}]}), None
             case "initialise":
                 return Result(), Tensors.pack(dict(np.load(self.weights)))
             case "train":
                 job.model.payload[-4:].view(np.float32)[0] += 1
-                return Result(training={"scans": 100, "mae": 1}), job.model
-        return Result(score={"count": COUNT, "mae": 1}), None
+                return Result(training={"scans": 100, "error": 1}), job.model
+        return Result(scores={"labels": [{"count": COUNT, "error": 1}]}), None
 
 
 if __name__ == "__main__":

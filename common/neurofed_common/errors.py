@@ -18,15 +18,26 @@ class SiteError(NeuroFedError):
 _EXPLANATIONS = {
     task_pb2.FAILURE_PLAN_NOT_UNDERSTOOD: "does not understand the plan. Upgrade NeuroFed at that site",
     task_pb2.FAILURE_LABEL_NOT_OFFERED: (
-        "does not offer the plan's label. Check `label` in the plan, or ask the site to add it to --labels"
+        "does not offer a column that the plan needs. Check `label`, `where` and `compare`, "
+        "or ask the site to add it to --labels"
     ),
-    task_pb2.FAILURE_LABELS_UNREADABLE: "cannot read its labels. The site's log says what to correct",
+    task_pb2.FAILURE_LABELS_UNREADABLE: (
+        "cannot read its labels, or spells the plan's classes another way. The site's log says what to correct"
+    ),
     task_pb2.FAILURE_SCANS_UNREADABLE: "cannot read its scans. The site's log says what to correct",
     task_pb2.FAILURE_COHORT_TOO_SMALL: (
         "has too few people with a scan and the label. The site's log says who was skipped and why"
     ),
+    task_pb2.FAILURE_GRID_TOO_COARSE: (
+        "preprocessed its scans to a coarser grid than the plan's. Use a coarser plan, "
+        "or ask the site to give its node the raw scans"
+    ),
     task_pb2.FAILURE_MODEL_MISMATCH: (
         "builds a network that differs from the one it was sent. Run the same NeuroFed version at every site"
+    ),
+    task_pb2.FAILURE_MODEL_NOT_INSTALLED: "does not have the plan's model. Ask the site to install its plugin",
+    task_pb2.FAILURE_INIT_MISMATCH: (
+        "cannot fit the weights in `init` to the plan's network. Use the `model` and `input` that they were made for"
     ),
     task_pb2.FAILURE_QUERY_REFUSED: "refused to score another model on the same people. Start a new run",
     task_pb2.FAILURE_OUT_OF_MEMORY: "ran out of memory. Lower `training.batch_size`, or use a coarser grid",
@@ -47,4 +58,5 @@ def explain(site: str, code: task_pb2.Failure.ValueType) -> str:
 def require_format(what: object, found: object, known: int) -> None:
     """Refuse stored data in a format that this release does not know."""
     if found != known:
-        raise NeuroFedError(f"{what} has format version {found}, but this release reads {known}. Upgrade NeuroFed.")
+        cure = "Use the NeuroFed that wrote it" if isinstance(found, int) and found < known else "Upgrade NeuroFed"
+        raise NeuroFedError(f"{what} has format version {found}, but this release reads {known}. {cure}.")

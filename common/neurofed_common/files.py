@@ -23,7 +23,7 @@ def replacing(path: Path, *, sync: bool = True) -> Iterator[Path]:
 
     Without `sync` the file survives a killed process, but perhaps not a power cut.
     """
-    draft = path.with_name(f".{path.name}.draft")
+    draft = path.with_name(f".draft.{path.name}")  # hidden, and with the extension that writers go by
     try:
         yield draft
         if sync:
@@ -53,6 +53,23 @@ def write_private(path: Path, content: bytes) -> None:
     with replacing(path) as draft:
         draft.touch(mode=0o600)
         draft.write_bytes(content)
+
+
+@contextmanager
+def taking_turns(lock_file: Path) -> Iterator[None]:
+    """Wait until no other process holds this file."""
+    with lock_file.open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def stamp(path: Path) -> str:
+    """Changes whenever the file does. Empty if there is no such file."""
+    try:
+        status = path.stat()
+    except OSError:
+        return ""
+    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from neurofed_common.address import Address
 from neurofed_common.errors import NeuroFedError
 from neurofed_common.identity import SERVER_NAME, Credential
 
-PROTOCOL_KEY, PROTOCOL_VERSION = "neurofed-protocol", "1"
+PROTOCOL_KEY, PROTOCOL_VERSION = "neurofed-protocol", "2"
 METADATA = ((PROTOCOL_KEY, PROTOCOL_VERSION),)
 CALL_SECONDS = 20  # for calls that move no payload
 

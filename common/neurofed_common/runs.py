@@ -22,3 +22,13 @@ def status_word(run: Run) -> str:
 def is_synthetic(run: Run) -> bool:
     """Whether any site's data was generated."""
     return any(cohort.synthetic for cohort in run.cohorts.values())
+
+
+def rounds_done(run: Run) -> int:
+    """Over all arms."""
+    return sum(fit.finished_rounds for fit in run.fits)
+
+
+def present_arm(run: Run) -> int:
+    """The arm in training, or else the last."""
+    return next((index for index, fit in enumerate(run.fits) if not fit.tested), len(run.fits) - 1)

@@ -148,6 +148,10 @@ class Tensors:
         """Map a payload into memory. Writes to it stay private."""
         return cls(layout, np.asarray(np.memmap(path, np.uint8, "c", shape=layout.nbytes)))
 
+    def overlaid(self, other: "Tensors") -> Self:
+        """With `other`'s tensors added, or in place of those of the same name."""
+        return self.pack(self.arrays() | other.arrays())
+
     def arrays(self) -> dict[str, Array]:
         """Views into the payload, by name."""
         return {

@@ -1,9 +1,14 @@
 """Payloads in chunks: sent from any offset, and spooled to a file until they are whole."""
 
-from collections.abc import Iterator
+import json
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from neurofed_common.tensors import Layout, Payload, TensorError, Tensors
+import numpy as np
+
+from neurofed_common.tensors import MAX_PAYLOAD_BYTES, Layout, Payload, TensorError, Tensors
+from neurofed_common.v1.tensors_pb2 import FilePart
+from neurofed_common.weights import Noted
 
 CHUNK_BYTES = 2**20  # large enough to hide the cost of a message, small enough to stay in the CPU's cache
 
@@ -16,6 +21,46 @@ def chunks(payload: Payload, offset: int = 0) -> Iterator[tuple[int, bytes]]:
     """Each chunk from `offset` on, with where it starts."""
     for start in range(offset, len(payload), CHUNK_BYTES):
         yield start, payload[start : start + CHUNK_BYTES].tobytes()
+
+
+def file_parts(files: Iterable[Noted]) -> Iterator[FilePart]:
+    for tensors, notes in files:
+        yield FilePart(header=FilePart.Header(notes=json.dumps(notes), manifest=tensors.manifest))
+        yield from (FilePart(chunk=chunk) for _, chunk in chunks(tensors.payload))
+
+
+class ArrivingFiles:
+    """The other end of `file_parts`, in memory."""
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self._files: list[tuple[FilePart.Header, Layout, bytearray]] = []
+
+    def add(self, part: FilePart) -> None:
+        if part.HasField("header"):
+            self._files.append((part.header, Layout.from_manifest(part.header.manifest), bytearray()))
+            if (
+                len(self._files) > self._most
+                or sum(layout.nbytes for _, layout, _ in self._files) > 2 * MAX_PAYLOAD_BYTES
+            ):
+                raise TensorError("There are more files than the plan names, or they are too large.")
+        elif self._files and len(self._files[-1][2]) + len(part.chunk) <= self._files[-1][1].nbytes:
+            self._files[-1][2].extend(part.chunk)
+        else:
+            raise TensorError("A file is longer than its manifest says.")
+
+    def verified(self) -> list[Noted]:
+        files = []
+        for header, layout, payload in self._files:
+            tensors = Tensors(layout, np.frombuffer(payload, np.uint8))
+            try:
+                notes = json.loads(header.notes)
+            except (ValueError, RecursionError):
+                notes = None
+            if len(payload) != layout.nbytes or tensors.digest != header.manifest.digest or not isinstance(notes, dict):
+                raise DigestError("A file was damaged on its way. Try again.")
+            files.append(Noted(tensors, notes))
+        return files
 
 
 class Spool:

@@ -24,7 +24,7 @@ MIGRATIONS = [
     );
     CREATE TABLE rounds (
         run TEXT NOT NULL REFERENCES runs (id),
-        number INTEGER NOT NULL,
+        number INTEGER NOT NULL,  -- counted over all arms
         record BLOB NOT NULL,  -- neurofed.v1.Round
         PRIMARY KEY (run, number)
     );

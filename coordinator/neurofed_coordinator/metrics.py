@@ -14,7 +14,7 @@ from neurofed_common.heartbeats import heartbeat_metrics
 from neurofed_common.identity import Identity
 from neurofed_common.monitoring import family
 from neurofed_common.plan import parse_plan
-from neurofed_common.runs import enum_word
+from neurofed_common.runs import enum_word, rounds_done
 from neurofed_common.v1.control_pb2 import SiteState
 from neurofed_common.v1.run_pb2 import RUN_STATUS_QUEUED, Round, Run
 from neurofed_coordinator.members import Members
@@ -50,8 +50,12 @@ class FederationMetrics(Collector):
         if self._queue.latest_id:
             run = store.find(self._queue.latest_id)
             yield from self._run_metrics(run)
-            for last in store.rounds(run.id, after=run.finished_rounds - 1):
-                yield from _round_metrics(run, last, store.rounds(run.id, after=run.best_round - 1, limit=1)[0])
+            fit = run.fits[0]  # the federated model, and none of its comparisons
+            if fit.finished_rounds:
+                last, best = (
+                    store.rounds(run.id, after=n - 1, limit=1)[0] for n in (fit.finished_rounds, fit.best_round)
+                )
+                yield from _round_metrics(run, last, best)
 
     def _site_metrics(self) -> Iterator[Metric]:
         sites = self._sites.describe()
@@ -90,8 +94,8 @@ class FederationMetrics(Collector):
         federation, waiting = self._queue.federation, self._queue.waiting_for(run)
         for name, meaning, value in (
             ("active", "1 while the run is training.", federation is not None),
-            ("rounds_finished", "Rounds finished.", run.finished_rounds),
-            ("rounds_planned", "The most rounds that the plan allows.", run.planned_rounds),
+            ("rounds_finished", "Rounds finished.", rounds_done(run)),
+            ("rounds_planned", "The most rounds that the plan allows.", sum(fit.planned_rounds for fit in run.fits)),
             ("eta_seconds", "Time left at the recent pace.", self._queue.eta_seconds(run)),
             (
                 "advanced_timestamp_seconds",
@@ -105,24 +109,32 @@ class FederationMetrics(Collector):
 
 
 def _round_metrics(run: Run, last: Round, best: Round) -> Iterator[Metric]:
-    validation = scores.pooled(last.validation.values())
+    baseline = scores.overall_error(last.validation.values(), run.scales, baseline=True)
     for name, meaning, value in (
         ("round_duration_seconds", "How long the last round took.", last.seconds),
         ("learning_rate", "The last round's learning rate.", last.learning_rate),
-        ("training_mae", "The last round's training error.", scores.training_mae(last)),
-        ("validation_mae", "The last round's validation error.", validation.mae if validation else None),
-        ("best_validation_mae", "The lowest validation error so far.", scores.validation_mae(best)),
-        ("baseline_mae", "The validation error of guessing the mean.", validation.baseline_mae if validation else None),
+        ("training_mae", "The last round's training error.", scores.value(scores.training_error(last))),
+        (
+            "validation_mae",
+            "The last round's validation error.",
+            scores.value(scores.validation_error(last, run.scales)),
+        ),
+        (
+            "best_validation_mae",
+            "The lowest validation error so far.",
+            scores.value(scores.validation_error(best, run.scales)),
+        ),
+        ("baseline_mae", "The validation error of guessing the mean.", scores.value(baseline)),
     ):
         yield family(f"neurofed_run_{name}", meaning, [({"run": run.id}, value)])
     epochs, seconds = parse_plan(run.plan).training.epochs, last.training_seconds
     speeds = {site: epochs * last.training[site].scans / seconds[site] for site in seconds if seconds[site]}
     for name, meaning, by_site in (
-        ("training_mae", "The site's last training error.", {site: part.mae for site, part in last.training.items()}),
+        ("training_mae", "The site's last training error.", {site: part.error for site, part in last.training.items()}),
         (
             "validation_mae",
             "The site's last validation error.",
-            {site: part.mae for site, part in last.validation.items()},
+            {site: scores.value(scores.validation_error(last, run.scales, site)) for site in last.validation},
         ),
         ("training_seconds", "How long the site trained in the last round.", dict(seconds)),
         ("scans_per_second", "The site's training speed in the last round.", speeds),

@@ -6,16 +6,19 @@ import re
 import secrets
 import sqlite3
 import statistics
+from collections.abc import Sequence
 from pathlib import Path
 
+from neurofed_common.arms import POOL, arms_of
 from neurofed_common.errors import NeuroFedError
 from neurofed_common.files import empty_folder
-from neurofed_common.plan import Plan, parse_plan
-from neurofed_common.runs import has_ended, status_word
+from neurofed_common.plan import Plan
+from neurofed_common.runs import has_ended, present_arm, rounds_done, status_word
 from neurofed_common.text import suggest
 from neurofed_common.v1 import run_pb2
-from neurofed_common.v1.control_pb2 import SITE_STATE_INVITED
-from neurofed_common.v1.run_pb2 import Run
+from neurofed_common.v1.control_pb2 import SITE_STATE_INVITED, SubmitRunRequest
+from neurofed_common.v1.run_pb2 import Fit, Run
+from neurofed_common.weights import Noted
 from neurofed_coordinator import workflow
 from neurofed_coordinator.federation import Federation
 from neurofed_coordinator.run_store import RunStore
@@ -45,8 +48,10 @@ class RunQueue:
     def waiting_for(self, run: Run) -> set[str]:
         return self.step.waiting_for if self.step and self.step.run.id == run.id else set()
 
-    def submit(self, plan: Plan, submitter: str) -> Run:
+    def submit(self, plan: Plan, submitter: str, request: SubmitRunRequest, files: Sequence[Noted]) -> Run:
         plan = plan.model_copy(update={"sites": self._roster(plan)})
+        if not plan.training_sites:
+            raise NeuroFedError("Every site is in `test_sites`, so none would train.")
         slug = "-".join(re.findall("[a-z0-9]+", plan.name.lower()))[:30].strip("-") or "run"
         run = Run(
             id=f"{slug}-{secrets.token_hex(4)}",
@@ -55,8 +60,13 @@ class RunQueue:
             submitter=submitter,
             status=run_pb2.RUN_STATUS_QUEUED,
             sites=plan.sites,
-            planned_rounds=plan.rounds,
+            fits=[Fit(planned_rounds=arm.plan.rounds) for arm in arms_of(plan)],
+            origin=request.origin if plan.init else None,
+            split_seed=request.split_seed if request.HasField("split_seed") else None,
+            attachments=len(files),
         )
+        for index, file in enumerate(files):
+            self.store.save_attachment(run.id, index, file)
         run.submitted_at.GetCurrentTime()
         self.store.save(run)
         self.advance()
@@ -74,17 +84,20 @@ class RunQueue:
         self.advance()
 
     def eta_seconds(self, run: Run) -> float | None:
-        recent = self.store.rounds(run.id, after=run.finished_rounds - _ETA_ROUNDS)
+        recent = self.store.rounds(run.id, after=rounds_done(run) - _ETA_ROUNDS)
         if not recent or has_ended(run):
             return None
-        return statistics.median(past.seconds for past in recent) * (run.planned_rounds - run.finished_rounds)
+        left = sum(fit.planned_rounds - fit.finished_rounds for fit in run.fits if not fit.tested)
+        return statistics.median(past.seconds for past in recent) * left
 
     def advance(self) -> None:
         """Start or resume the oldest unfinished run, unless one is training."""
         if self.federation or not (waiting := self.store.unfinished()):
             return
         run = waiting[0]
-        log.info("Run %s starts at round %d.", run.id, run.finished_rounds + 1, extra={"run": run.id})
+        log.info(
+            "Run %s starts at round %d.", run.id, run.fits[present_arm(run)].finished_rounds + 1, extra={"run": run.id}
+        )
         run.status = run_pb2.RUN_STATUS_RUNNING
         self.store.save(run)
         self.federation, self.latest_id = Federation(run, self._sites, self._spools), run.id
@@ -98,7 +111,14 @@ class RunQueue:
 
     def _roster(self, plan: Plan) -> tuple[str, ...]:
         known = {site.name: site.state for site in self._sites.describe()}
-        names = plan.sites or [name for name, state in known.items() if state != SITE_STATE_INVITED]
+        if known.pop(POOL, None) is None and "pooled" in plan.compare:
+            raise NeuroFedError(
+                "`compare: pooled` needs every site's scans in one place, so it is only for `neurofed local`."
+            )
+        names = [
+            *(plan.sites or [name for name, state in known.items() if state != SITE_STATE_INVITED]),
+            *plan.test_sites,
+        ]
         if not names or not known:
             raise NeuroFedError("No site has joined yet. Run `neurofed invite NAME`, and start a node with it.")
         for name in names:
@@ -109,7 +129,7 @@ class RunQueue:
     async def _train(self, federation: Federation) -> None:
         run, status, message = federation.run, run_pb2.RUN_STATUS_FAILED, ""
         try:
-            await workflow.train(federation, parse_plan(run.plan), self.store)
+            await workflow.train(federation, federation.plan, self.store)
             status = run_pb2.RUN_STATUS_COMPLETED
         except NeuroFedError as error:
             message = str(error)

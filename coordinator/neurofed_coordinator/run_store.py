@@ -5,9 +5,10 @@ from pathlib import Path
 
 from neurofed_common.errors import NeuroFedError
 from neurofed_common.files import make_folder
+from neurofed_common.runs import rounds_done
 from neurofed_common.tensors import Tensors
-from neurofed_common.v1.run_pb2 import RUN_STATUS_COMPLETED, RUN_STATUS_QUEUED, RUN_STATUS_RUNNING, Round, Run
-from neurofed_common.weights import load_weights, save_weights
+from neurofed_common.v1.run_pb2 import RUN_STATUS_QUEUED, RUN_STATUS_RUNNING, Round, Run
+from neurofed_common.weights import Noted, load_weights, save_weights
 
 
 class RunStore:
@@ -39,6 +40,7 @@ class RunStore:
         raise NeuroFedError("You have no runs of your own. `neurofed runs` lists everyone's ids.")
 
     def rounds(self, run_id: str, after: int = 0, limit: int = -1) -> list[Round]:
+        """In the order in which they finished. `after` counts over all arms."""
         query = "SELECT record FROM rounds WHERE run = ? AND number > ? ORDER BY number LIMIT ?"
         return [Round.FromString(row) for (row,) in self._database.execute(query, (run_id, after, limit))]
 
@@ -51,20 +53,32 @@ class RunStore:
                 (run.id, run.name, run.submitter, run.status, run.SerializeToString()),
             )
             if finished:
-                row = (run.id, finished.number, finished.SerializeToString())
+                row = (run.id, rounds_done(run), finished.SerializeToString())
                 self._database.execute("INSERT INTO rounds VALUES (?, ?, ?)", row)
 
-    def _checkpoint(self, run_id: str, number: int) -> Path:
-        return self._folder / f"{run_id}.{number}.safetensors"
+    def _checkpoint(self, run_id: str, arm: int, number: int) -> Path:
+        return self._folder / f"{run_id}.{arm}.{number}.safetensors"
 
-    def save_checkpoint(self, run_id: str, number: int, model: Tensors) -> None:
-        save_weights(self._checkpoint(run_id, number), model)
+    def save_checkpoint(self, run_id: str, arm: int, number: int, model: Tensors) -> None:
+        save_weights(self._checkpoint(run_id, arm, number), model)
 
-    def load_checkpoint(self, run_id: str, number: int) -> Tensors:
-        return load_weights(self._checkpoint(run_id, number))[0]
+    def load_checkpoint(self, run_id: str, arm: int, number: int) -> Tensors:
+        return load_weights(self._checkpoint(run_id, arm, number)).tensors
+
+    def _attachment(self, run_id: str, index: int) -> Path:
+        return self._folder / f"{run_id}.attachment-{index}.safetensors"
+
+    def save_attachment(self, run_id: str, index: int, file: Noted) -> None:
+        save_weights(self._attachment(run_id, index), *file)
+
+    def load_attachment(self, run_id: str, index: int) -> Noted:
+        return load_weights(self._attachment(run_id, index))
 
     def prune(self, run: Run) -> None:
-        """Keep the best checkpoint, and the latest unless the run is complete."""
-        numbers = {run.best_round} if run.status == RUN_STATUS_COMPLETED else {run.best_round, run.finished_rounds}
-        for path in set(self._folder.glob(f"{run.id}.*")) - {self._checkpoint(run.id, number) for number in numbers}:
+        """Keep the best federated model, and the best and latest of an arm that is not yet tested."""
+        kept = {self._checkpoint(run.id, 0, run.fits[0].best_round)}
+        for arm, fit in enumerate(run.fits):
+            if not fit.tested:
+                kept |= {self._checkpoint(run.id, arm, number) for number in (fit.best_round, fit.finished_rounds)}
+        for path in set(self._folder.glob(f"{run.id}.[0-9]*")) - kept:
             path.unlink(missing_ok=True)

@@ -32,7 +32,7 @@ from neurofed_coordinator.sites import Sites
 
 log = logging.getLogger(__name__)
 
-STATE_FORMAT = 1
+STATE_FORMAT = 2
 
 
 def _bind(

@@ -2,14 +2,14 @@
 
 import asyncio
 import logging
-from collections.abc import Iterable
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from blake3 import blake3
-from google.protobuf.message import Message
 
 from neurofed_common.errors import NeuroFedError, explain
+from neurofed_common.plan import Plan
 from neurofed_common.tensors import Layout, TensorError, Tensors
 from neurofed_common.transfer import DigestError, Spool
 from neurofed_common.v1 import node_pb2
@@ -17,35 +17,12 @@ from neurofed_common.v1.node_pb2 import Assignment, Receipt
 from neurofed_common.v1.run_pb2 import Run
 from neurofed_common.v1.task_pb2 import Result, Task
 from neurofed_common.v1.tensors_pb2 import Manifest
+from neurofed_coordinator.figures import ImpossibleResultError, check_result
 from neurofed_coordinator.sites import Sites
 
 log = logging.getLogger(__name__)
 
 DIGEST_ATTEMPTS = 3  # a bad digest can be a fault of the disk or the link; any other fault would only repeat
-_LARGEST_FIGURE = 1e100  # so that pooling cannot overflow
-_SIGNED_FIGURES = {"mean", "label_mean", "prediction_mean", "covariance"}
-
-
-class _ImpossibleResultError(NeuroFedError):
-    pass
-
-
-def _check_figures(message: Message) -> None:
-    for field, value in message.ListFields():
-        if isinstance(value, Message):
-            _check_figures(value)
-        elif not (-_LARGEST_FIGURE if field.name in _SIGNED_FIGURES else 0) <= value <= _LARGEST_FIGURE:
-            raise _ImpossibleResultError(f'its "{field.name}" is {value}')
-
-
-def _check_result(task: Task, result: Result) -> None:
-    _check_figures(result)
-    if (
-        (task.HasField("prepare") and not result.cohort.train.scans)
-        or (task.HasField("train") and not result.training.scans)
-        or (result.HasField("score") and not result.score.count.scans)
-    ):
-        raise _ImpossibleResultError("it covers no scans")
 
 
 @dataclass
@@ -58,15 +35,20 @@ class Step:
     """Open until every site has answered, or one has failed."""
 
     def __init__(
-        self, run: Run, task: Task, model: Tensors | None, names: Iterable[str], sites: Sites, spools: Path | None
+        self,
+        run: Run,
+        plan: Plan,
+        tasks: Mapping[str, Task],
+        model: Tensors | None,
+        senders: Collection[str],
+        sites: Sites,
+        spools: Path,
     ) -> None:
-        """`spools` is where updates go, if the task returns tensors."""
-        identity = run.id.encode() + task.SerializeToString() + (model.digest if model else "").encode()
-        self.id = blake3(identity).hexdigest(16)
+        """Only the `senders` are asked for their tensors."""
         self.run = run
         self.model = model
-        self.assignment = Assignment(step_id=self.id, plan=run.plan, task=task, model=model.manifest if model else None)
-        self.waiting_for = set(names)
+        self.waiting_for = set(tasks)
+        self._plan, self._tasks, self._senders = plan, tasks, senders
         self.results: dict[str, Result] = {}
         self._sites = sites
         self._spools = spools
@@ -74,6 +56,18 @@ class Step:
         self._bad_digests = dict.fromkeys(self.waiting_for, 0)
         self._failure: Exception | None = None
         self._closed = asyncio.Event()
+
+    def id(self, site: str) -> str:
+        identity = (
+            self.run.id.encode()
+            + self._tasks[site].SerializeToString()
+            + (self.model.digest if self.model else "").encode()
+        )
+        return blake3(identity).hexdigest(16)
+
+    def assignment(self, site: str) -> Assignment:
+        model = self.model.manifest if self.model else None
+        return Assignment(step_id=self.id(site), plan=self.run.plan, task=self._tasks[site], model=model)
 
     async def finished(self) -> None:
         await self._closed.wait()
@@ -94,9 +88,9 @@ class Step:
             self._fail(NeuroFedError(explain(site, result.failure)))
             return Receipt(verdict=node_pb2.VERDICT_ACCEPTED)
         try:
-            if self._spools is None:
+            if site not in self._senders:
                 return self._accept(site, result)
-            self._uploads[site] = _Upload(result, self._spool(site, manifest, self._spools))
+            self._uploads[site] = _Upload(result, self._spool(site, manifest))
             return self._settle(site)
         except (NeuroFedError, OSError) as error:
             return self._refuse(site, error)
@@ -115,15 +109,15 @@ class Step:
         except (NeuroFedError, OSError) as error:
             return self._refuse(site, error)
 
-    def _spool(self, site: str, manifest: Manifest, folder: Path) -> Spool:
+    def _spool(self, site: str, manifest: Manifest) -> Spool:
         if self.model and manifest.tensors == self.model.manifest.tensors:
             layout = self.model.layout
         else:
             layout = Layout.from_manifest(manifest)
-            if self.model:
+            if self.model and not self._tasks[site].HasField("initialise"):
                 self.model.layout.require_same(layout)
         # Named for its content, so that an upload carries on after the coordinator restarts.
-        path = folder / blake3(f"{self.id} {site} {manifest.digest}".encode()).hexdigest(16)
+        path = self._spools / blake3(f"{self.id(site)} {site} {manifest.digest}".encode()).hexdigest(16)
         if earlier := self._uploads.get(site):
             if earlier.spool.path == path:
                 return earlier.spool
@@ -139,7 +133,8 @@ class Step:
 
     def _accept(self, site: str, result: Result) -> Receipt:
         result.DiscardUnknownFields()
-        _check_result(self.assignment.task, result)  # after the tensors, since a refusal that names one says more
+        # After the tensors, since a refusal that names one says more.
+        check_result(self._plan, self._tasks[site], result)
         self.results[site] = result
         self.waiting_for.remove(site)
         if not self.waiting_for:
@@ -147,7 +142,7 @@ class Step:
         return Receipt(verdict=node_pb2.VERDICT_ACCEPTED)
 
     def _refuse(self, site: str, error: Exception) -> Receipt:
-        if not isinstance(error, TensorError | _ImpossibleResultError):  # the coordinator's own fault
+        if not isinstance(error, TensorError | ImpossibleResultError):  # the coordinator's own fault
             self._fail(error)
             return Receipt(verdict=node_pb2.VERDICT_NOT_WANTED)
         reason = f'The update from site "{site}" was refused: {error}.'

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from neurofed.cli import federation, training
+from neurofed.cli import data, federation, training
 from neurofed.cli.options import ConfigurableCommand
 from neurofed_common.errors import NeuroFedError
 
@@ -20,7 +20,8 @@ app = typer.Typer(
 )
 
 for panel, commands in {
-    "On one machine": (training.demo, training.local, training.predict),
+    "On one machine": (training.demo, training.local, training.predict, training.from_flightcase),
+    "A site's data": (data.check, data.preprocess),
     "Set up a federation": (
         federation.coordinator,
         federation.invite,

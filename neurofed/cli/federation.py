@@ -55,6 +55,7 @@ def node(
     missing_values: options.MissingValues = "",
     real_values: options.RealValues = "",
     threads: Annotated[int | None, typer.Option(min=1, help="CPU threads for training. By default, all cores.")] = None,
+    select: options.Select = "",
     split_seed: Annotated[int | None, typer.Option(hidden=True)] = None,
     metrics: options.Metrics = "off",
     log_format: options.LogFormat = "text",
@@ -66,12 +67,12 @@ def node(
         state=state,
         invite=invite,
         min_subjects=min_subjects,
-        missing_values=options.numbers(missing_values, "--missing-values"),
-        real_values=options.numbers(real_values, "--real-values"),
+        select=select,
         threads=threads,
         split_seed=split_seed,
         metrics=metrics,
         log_format=log_format,
+        **options.codes(missing_values, real_values),
     )
 
 

@@ -24,6 +24,12 @@ LogFormat = Annotated[Literal["text", "json"], typer.Option(help="The form of lo
 MinSubjects = Annotated[int, typer.Option(min=2, help="The fewest people that any released figure may cover.")]
 MissingValues = Annotated[str, typer.Option(metavar="N,N", help="Label values that mean missing, such as -9999.")]
 RealValues = Annotated[str, typer.Option(metavar="N,N", help="Label values that look like codes but are real.")]
+Select = Annotated[
+    str,
+    typer.Option(
+        metavar="KEY=VALUE,...", help="Which of several scans to use, as in acq=mprage or derivative=fmriprep."
+    ),
+]
 
 _CONFIG_HELP = "A YAML file of these options. Each can also be a variable: --config is NEUROFED_CONFIG."
 
@@ -35,6 +41,13 @@ def numbers(text: str, option: str) -> list[float]:
         raise NeuroFedError(
             f"{option} is {text!r}. Give numbers with commas between, as in {option}=-9999,999."
         ) from None
+
+
+def codes(missing_values: str, real_values: str) -> dict[str, Any]:
+    return {
+        "missing_values": numbers(missing_values, "--missing-values"),
+        "real_values": numbers(real_values, "--real-values"),
+    }
 
 
 class ConfigurableCommand(TyperCommand):

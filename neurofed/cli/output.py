@@ -1,13 +1,13 @@
 """What commands print."""
 
-import dataclasses
-import json
 import logging
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from neurofed_common.phrasing import SYNTHETIC_NOTICE, figure, ratio
 
 if TYPE_CHECKING:
     from neurofed.results import RunResult
@@ -25,8 +25,10 @@ def show_log() -> None:
     logging.getLogger("neurofed").setLevel(logging.INFO)
 
 
-def print_json(items: Sequence[Any]) -> None:
-    print(json.dumps([dataclasses.asdict(item) for item in items], indent=2, default=lambda time: time.isoformat()))
+def print_json(content: Any) -> None:
+    from pydantic_core import to_json
+
+    print(to_json(content, indent=2, ensure_ascii=True).decode())
 
 
 def print_table(*rows: Sequence[str]) -> None:
@@ -36,19 +38,34 @@ def print_table(*rows: Sequence[str]) -> None:
         print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
 
 
-def print_result(result: "RunResult", out: Path | None) -> None:
-    from neurofed.wording import SYNTHETIC_NOTICE, figure
+def _print_label(result: "RunResult", label: str) -> None:
+    places = {**result.sites, "All sites": result}
+    places |= {f"Compared: {name}": model for name, model in result.comparisons.items()}
+    tests = {name: place.labels[label] for name, place in places.items()}
+    has_classes = any(test and test.mae is None for test in tests.values())
+    rows = [
+        (
+            "SITE",
+            "TEST SCANS",
+            *(("AUC", "BALANCED ACCURACY", "") if has_classes else ("MAE", "GUESSING THE MEAN", "PEARSON R")),
+        )
+    ]
+    for name, test in tests.items():
+        if not test:
+            rows.append((name, "too few", "", "", ""))
+        elif has_classes:
+            rows.append((name, str(test.n), ratio(test.auc), ratio(test.balanced_accuracy), ""))
+        else:
+            rows.append((name, str(test.n), figure(test.mae), figure(test.baseline_mae), ratio(test.pearson_r)))
+    print_table(*rows)
 
+
+def print_result(result: "RunResult", out: Path | None) -> None:
     print(f"Run {result.run}: {result.status}. The model kept is from round {result.best_round} of {result.rounds}.")
-    if result.status == "completed":
-        rows = [("SITE", "TEST SCANS", "MAE", "GUESSING THE MEAN", "PEARSON R")]
-        for name, test in (*((name, site.test) for name, site in result.sites.items()), ("All sites", result.test)):
-            if test:
-                r = "n/a" if test.pearson_r is None else f"{test.pearson_r:.2f}"
-                rows.append((name, str(test.n), figure(test.mae), figure(test.baseline_mae), r))
-            else:
-                rows.append((name, "too few", "", "", ""))
-        print_table(*rows)
+    for label in result.labels if result.status == "completed" else ():
+        if len(result.labels) > 1:
+            print(f"\n{label}:")
+        _print_label(result, label)
     if result.synthetic:
         print(SYNTHETIC_NOTICE)
     if out:

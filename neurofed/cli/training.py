@@ -32,13 +32,29 @@ def local(
     plan: PlanFile,
     site: Annotated[list[str], typer.Option(metavar="NAME=BIDS", help="A site and its folder. Give one for each.")],
     out: options.Out,
-    split_seed: Annotated[int, typer.Option(help="Draws each site's training, validation and test people.")] = 0,
+    compare: Annotated[
+        str, typer.Option(metavar="KIND,...", help="Also train: pooled, single, demographics or fine-tuned.")
+    ] = "",
+    split_seed: Annotated[
+        int | None,
+        typer.Option(help="Draws each site's training, validation and test people. By default 0, or that of `init`."),
+    ] = None,
     labels: Annotated[
-        str | None, typer.Option(metavar="NAME=COLUMN", help="The label's column, if it has another name.")
+        str | None,
+        typer.Option(
+            metavar="NAME[=COLUMN],...", help="Columns that have another name. Add age and sex for the cohort table."
+        ),
     ] = None,
     min_subjects: options.MinSubjects = defaults.MIN_SUBJECTS,
     missing_values: options.MissingValues = "",
     real_values: options.RealValues = "",
+    select: options.Select = "",
+    cache: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="DIR", help="Keeps preprocessed scans and the sites' own reports. By default, in ~/.cache."
+        ),
+    ] = None,
     overwrite: options.Overwrite = False,
 ) -> None:
     """Train a plan across folders on this machine, with a real coordinator and nodes."""
@@ -56,9 +72,11 @@ def local(
         split_seed=split_seed,
         labels=labels,
         min_subjects=min_subjects,
-        missing_values=options.numbers(missing_values, "--missing-values"),
-        real_values=options.numbers(real_values, "--real-values"),
+        compare=compare,
+        select=select,
+        cache=cache,
         overwrite=overwrite,
+        **options.codes(missing_values, real_values),
     )
     print_result(result, out)
 
@@ -67,10 +85,11 @@ def predict(
     run: Annotated[Path, typer.Argument(help="A run's folder.")],
     data: Annotated[Path, typer.Argument(help="A BIDS folder.")],
     out: Annotated[Path, typer.Option(metavar="FILE.tsv", help="The table to write.")],
+    select: options.Select = "",
 ) -> None:
     """Apply a run's model to every scan in a folder."""
     show_log()
-    predictions = neurofed.predict(run, data, out=out)
+    predictions = neurofed.predict(run, data, out=out, select=select)
     made = sum(row.prediction is not None for row in predictions)
     print(f"Wrote predictions for {made} of {len(predictions)} scans to {out}")
 
@@ -141,3 +160,26 @@ def cancel(
 ) -> None:
     """Stop a run. Its best model so far can still be fetched."""
     print(f"Cancelled {neurofed.cancel(run, state=state, login=login).id}.")
+
+
+def from_flightcase(
+    plan: Annotated[Path, typer.Argument(help="FLightcase's FL_plan.json.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder for plan.yaml, and each node's options.")],
+    client: Annotated[
+        list[Path] | None, typer.Option(metavar="FILE", help="A client's settings. Give any number.")
+    ] = None,
+    server: Annotated[Path | None, typer.Option(metavar="FILE", help="The server's settings.")] = None,
+    model: Annotated[
+        str, typer.Option(help="What architecture.py builds: a model's name, or plugin:NAME.")
+    ] = "densenet121",
+    label: Annotated[
+        str, typer.Option(help="The label's name across sites. By default, the first client's column.")
+    ] = "",
+) -> None:
+    """Turn FLightcase's settings into a plan, and into options for each node."""
+    show_log()
+    print(
+        "Wrote",
+        *neurofed.from_flightcase(plan, out=out, clients=client or (), server=server, model=model, label=label),
+        sep="\n  ",
+    )

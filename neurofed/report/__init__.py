@@ -1,29 +1,49 @@
-"""`report.html`: one file that needs no network and runs no script."""
+"""The run's report: one page that holds all its figures, and the same figures and tables as files."""
 
-from collections.abc import Sequence
+import math
+from importlib.metadata import version
 
 import yaml
-from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from neurofed import wording
-from neurofed.report import figures
+from neurofed.record import Record
+from neurofed.report import figures, tables
 from neurofed.results import RunResult
-from neurofed_common.plan import Plan
-from neurofed_common.v1.run_pb2 import Round
+from neurofed_node.report.look import render
+
+_LIBRARIES = ("torch", "monai", "numpy", "scipy", "nibabel", "SimpleITK", "deepbet")
 
 
-def render_report(plan: Plan, result: RunResult, rounds: Sequence[Round], digest: str) -> str:
-    pages = Environment(loader=PackageLoader("neurofed.report", "."), autoescape=True, undefined=StrictUndefined)
-    pages.filters |= {"figure": wording.figure, "duration": wording.duration}
-    return pages.get_template("report.html").render(
+def render_report(record: Record, result: RunResult) -> dict[str, str | None]:
+    """Each file's text by its name. None for a figure that this run does not have."""
+    plan, people = record.plan, tables.people(record)
+    drawings = {
+        "participant-flow": figures.participant_flow(people[-1], result),
+        "learning-curves": figures.learning_curves(record, result),
+        "test-results": figures.test_results(plan, result),
+        "bias": figures.bias(record, result),
+        "comparisons": figures.comparisons(plan, result),
+    }
+    page = render(
+        __package__,
+        "report.html",
+        synthetic=result.synthetic,
         plan=plan,
         plan_yaml=yaml.safe_dump(
             plan.model_dump(mode="json"), sort_keys=False, allow_unicode=True, default_flow_style=None
         ),
         result=result,
-        digest=digest,
-        seconds=sum(finished.seconds for finished in rounds),
-        synthetic_notice=wording.SYNTHETIC_NOTICE,
-        learning_curves=figures.learning_curves(plan.label, result, rounds),
-        test_errors=figures.test_errors(plan.label, result) if result.test else None,
+        run=record.run,
+        people=people,
+        drawings=drawings,
+        digest=record.model.tensors.digest,
+        parameters=sum(math.prod(spec.shape) for spec in record.model.tensors.layout.specs),
+        seconds=sum(finished.seconds for finished in record.rounds),
+        libraries={name: version(name) for name in _LIBRARIES},
     )
+    return {
+        **{f"figures/{name}.svg": drawing for name, drawing in drawings.items()},
+        "tables/cohort.csv": tables.cohort(people),
+        "tables/participant-flow.csv": tables.flow(people),
+        "tables/test-results.csv": tables.tests(result),
+        "report.html": page,
+    }

@@ -58,9 +58,13 @@ def smooth_noise(shape: tuple[int, ...], rng: np.random.Generator, knots: int = 
     return field
 
 
-def synthetic_brain(template: Template, age: float, points_mm: Field, rng: np.random.Generator) -> Field:
+def draw_wear(age: float, rng: np.random.Generator) -> float:
+    """How old a brain looks, from about 0 to 1."""
+    return (age + rng.normal(0, _PACE_YEARS) - AGES[0]) / (AGES[1] - AGES[0])
+
+
+def synthetic_brain(template: Template, wear: float, points_mm: Field, rng: np.random.Generator) -> Field:
     """One person's T1 intensities, at points (X, Y, Z, 3) in MNI space."""
-    wear = (age + rng.normal(0, _PACE_YEARS) - AGES[0]) / (AGES[1] - AGES[0])
     thinning = 0.45 * wear * template.grey * (1 - template.white) * (1.3 - template.grey)
     tissue = template.t1 * (1 - thinning - 0.08 * wear * template.white)
     tissue += (_CSF - tissue) * np.clip((_WIDENING_MM * wear - template.ventricle_distance_mm) / 2 + 0.5, 0, 1)

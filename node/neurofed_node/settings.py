@@ -1,5 +1,6 @@
 """What a site's steward decides."""
 
+import re
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -24,9 +25,22 @@ class SiteSettings(BaseModel, frozen=True):
     state: Path
     labels: tuple[LabelSource, ...]
     min_subjects: int
+    selection: dict[str, str] = {}
+    preprocessed: Path | None = None  # in place of a folder in the state, for `local`, which keeps no state
+    reports: Path | None = None  # likewise
+    pool: tuple[Path, ...] = ()  # other nodes' state folders, whose training people this one joins, for `local`
+    lazy_torch: bool = False  # for `local`, which knows when its plan needs no network
     threads: int | None = None
     split_seed: int | None = None  # in place of a secret, for someone who owns every site's data
     log_format: LogFormat = "text"
+
+    @property
+    def store(self) -> Path:
+        """Where raw scans go once they are preprocessed."""
+        return self.preprocessed or self.state / "preprocessed"
+
+    def report_folder(self, run_id: str) -> Path:
+        return (self.reports or self.state / "reports") / re.sub(r"[^\w-]", "_", run_id)[:100]
 
     def label(self, name: str) -> LabelSource:
         for label in self.labels:

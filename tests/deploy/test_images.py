@@ -76,7 +76,12 @@ def test_containers_finish_a_run(login, tmp_path):
 
 
 def test_densenet_trains_in_a_container_too(login, tmp_path):
-    coarse = plan(model="densenet121", input={"modality": "T1w", "shape": [32, 32, 32]}, rounds=1, sites=["a"])
+    coarse = plan(
+        model="densenet121",
+        input={"modality": "T1w", "preprocess": "none", "shape": [32, 32, 32]},
+        rounds=1,
+        sites=["a"],
+    )
     assert neurofed.run(coarse, out=tmp_path, login=login, progress=False).traffic.bytes_up > 90e6
 
 

@@ -3,7 +3,7 @@
 import nibabel as nib
 import numpy as np
 
-GRID = {"modality": "T1w", "voxel_mm": 10, "shape": [16, 16, 16]}
+GRID = {"modality": "T1w", "preprocess": "none", "voxel_mm": 10, "shape": [16, 16, 16]}
 
 
 def plan(**keys):
@@ -22,8 +22,8 @@ def image(data=None, affine=None):
     return nib.Nifti1Image(head() if data is None else data, np.diag([8.0, 8, 8, 1]) if affine is None else affine)
 
 
-def write_scan(root, person, scan=None, session=None, entities="", extension=".nii.gz"):
-    name = "_".join(filter(None, [person, session, entities, "T1w"])) + extension
+def write_scan(root, person, scan=None, session=None, entities="", extension=".nii.gz", suffix="T1w"):
+    name = "_".join(filter(None, [person, session, entities, suffix])) + extension
     path = root.joinpath(*filter(None, [person, session, "anat", name]))
     path.parent.mkdir(parents=True, exist_ok=True)
     nib.save(image() if scan is None else scan, path)

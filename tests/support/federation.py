@@ -11,6 +11,7 @@ from pathlib import Path
 
 import neurofed
 from neurofed_common.identity import OWNER_FILE, Credential
+from support.datasets import plan
 
 NEUROFED = [sys.executable, "-m", "neurofed"]
 ENVIRONMENT = {key: value for key, value in os.environ.items() if not key.startswith("NEUROFED_")}
@@ -93,6 +94,9 @@ class Federation:
         wait_for(
             lambda: set(names) <= {site.name for site in neurofed.sites(state=self.state) if site.state == "online"}
         )
+
+    def train(self, out, **keys):
+        return neurofed.run(plan(**keys), out=out, state=self.state, progress=False)
 
     def run_summary(self, run_id):
         return next(run for run in neurofed.runs(state=self.state) if run.id == run_id)

@@ -29,6 +29,12 @@ def first_weights():
     }
 
 
+def cohort(plan, count):
+    label = {"count": count, "mean": 50, "sd": 10}
+    columns = [label, *[{}] * len(plan.demographics)]
+    return {"train": count, "validation": count, "test": count, "labels": [label], "columns": columns}
+
+
 class ScriptedSite:
     def __init__(self, settings):
         self.folder = settings.data
@@ -45,9 +51,7 @@ class ScriptedSite:
             done.write(f"{job.plan.name} {kind} {number}\n")
         count = {"people": scans, "scans": scans}
         if kind == "prepare":
-            return Result(
-                cohort={"train": count, "validation": count, "test": count, "label": {"mean": 50, "sd": 10}}
-            ), None
+            return Result(cohort=cohort(job.plan, count)), None
         if kind == "initialise":
             return Result(), Tensors.pack(first_weights())
         weights = {name: array.copy() for name, array in job.model.arrays().items()}
@@ -55,7 +59,10 @@ class ScriptedSite:
             weights["weight"] += self.script["adds"]
             weights["wide"] += self.script["adds"]
             weights["batches"] += self.script["adds"]
-            result = Result(training={"scans": scans, "mae": 1})
+            result = Result(training={"scans": scans, "error": 1})
+            if job.plan.training.resamples:
+                result.scores.labels.add(count=count, error=self.script["adds"] * (1 if scans == 10 else 1 / number))
+            (self.folder / "rate").write_text(str(job.task.train.learning_rate))
             if number == 2 and self.script.get("faulty"):
                 self.misbehave(job.plan.name, weights, result)
             update = Tensors.pack(weights)
@@ -64,9 +71,8 @@ class ScriptedSite:
             return result, update
         # The error falls as the first weight grows, except under the name "dip", where it is lowest at 10.
         first = float(weights["weight"][0, 0])
-        return Result(
-            score={"count": count, "mae": abs(first - 10) if job.plan.name == "dip" else 100 / (1 + first)}
-        ), None
+        error = abs(first - 10) if job.plan.name == "dip" else 100 / (1 + first)
+        return Result(scores={"labels": [{"count": count, "error": error}]}), None
 
     def misbehave(self, how, weights, result):
         match how:
@@ -83,7 +89,7 @@ class ScriptedSite:
             case "missing":
                 del weights["wide"]
             case "figure":
-                result.training.mae = float("nan")
+                result.training.error = float("nan")
             case "exception":
                 raise KeyError("sub-SECRET")
             case "crash":

@@ -201,21 +201,36 @@ Global___ListSitesResponse: _TypeAlias = ListSitesResponse  # noqa: Y015
 
 @_typing.final
 class SubmitRunRequest(_message.Message):
+    """The plan comes first, and then the files that it names: its atlas maps, and then its `init`."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
     PLAN_FIELD_NUMBER: _builtins.int
+    ORIGIN_FIELD_NUMBER: _builtins.int
+    SPLIT_SEED_FIELD_NUMBER: _builtins.int
+    FILE_FIELD_NUMBER: _builtins.int
     plan: _builtins.str
     """JSON, as in docs/plan.schema.json."""
+    split_seed: _builtins.int
+    @_builtins.property
+    def origin(self) -> _run_pb2.Origin: ...
+    @_builtins.property
+    def file(self) -> _tensors_pb2.FilePart: ...
     def __init__(
         self,
         *,
         plan: _builtins.str = ...,
+        origin: _run_pb2.Origin | None = ...,
+        split_seed: _builtins.int | None = ...,
+        file: _tensors_pb2.FilePart | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_split_seed", b"_split_seed", "file", b"file", "origin", b"origin", "split_seed", b"split_seed"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["plan", b"plan"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_split_seed", b"_split_seed", "file", b"file", "origin", b"origin", "plan", b"plan", "split_seed", b"split_seed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__split_seed: _TypeAlias = _typing.Literal["split_seed"]  # noqa: Y015
+    _WhichOneofArgType__split_seed: _TypeAlias = _typing.Literal["_split_seed", b"_split_seed"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__split_seed) -> _WhichOneofReturnType__split_seed | None: ...
 
 Global___SubmitRunRequest: _TypeAlias = SubmitRunRequest  # noqa: Y015
 
@@ -282,7 +297,7 @@ class WatchRunRequest(_message.Message):
     AFTER_ROUND_FIELD_NUMBER: _builtins.int
     run: _builtins.str
     after_round: _builtins.int
-    """Rounds up to this one are not sent."""
+    """This many rounds, counted over all arms, are not sent."""
     def __init__(
         self,
         *,
@@ -395,34 +410,31 @@ Global___FetchRunRequest: _TypeAlias = FetchRunRequest  # noqa: Y015
 
 @_typing.final
 class FetchRunResponse(_message.Message):
-    """The run comes first, then each round, then the model's manifest and chunks if a round has finished."""
+    """The run comes first. If a round has finished, each round follows, then the plan's files, then the model."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     RUN_FIELD_NUMBER: _builtins.int
     ROUND_FIELD_NUMBER: _builtins.int
-    MODEL_FIELD_NUMBER: _builtins.int
-    CHUNK_FIELD_NUMBER: _builtins.int
-    chunk: _builtins.bytes
+    FILE_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def run(self) -> _run_pb2.Run: ...
     @_builtins.property
     def round(self) -> _run_pb2.Round: ...
     @_builtins.property
-    def model(self) -> _tensors_pb2.Manifest: ...
+    def file(self) -> _tensors_pb2.FilePart: ...
     def __init__(
         self,
         *,
         run: _run_pb2.Run | None = ...,
         round: _run_pb2.Round | None = ...,
-        model: _tensors_pb2.Manifest | None = ...,
-        chunk: _builtins.bytes = ...,
+        file: _tensors_pb2.FilePart | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "model", b"model", "part", b"part", "round", b"round", "run", b"run"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["file", b"file", "part", b"part", "round", b"round", "run", b"run"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "model", b"model", "part", b"part", "round", b"round", "run", b"run"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["file", b"file", "part", b"part", "round", b"round", "run", b"run"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_part: _TypeAlias = _typing.Literal["run", "round", "model", "chunk"]  # noqa: Y015
+    _WhichOneofReturnType_part: _TypeAlias = _typing.Literal["run", "round", "file"]  # noqa: Y015
     _WhichOneofArgType_part: _TypeAlias = _typing.Literal["part", b"part"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_part) -> _WhichOneofReturnType_part | None: ...
 

@@ -53,7 +53,7 @@ class ControlServiceStub:
                 request_serializer=neurofed_dot_v1_dot_control__pb2.ListSitesRequest.SerializeToString,
                 response_deserializer=neurofed_dot_v1_dot_control__pb2.ListSitesResponse.FromString,
                 _registered_method=True)
-        self.SubmitRun = channel.unary_unary(
+        self.SubmitRun = channel.stream_unary(
                 '/neurofed.v1.ControlService/SubmitRun',
                 request_serializer=neurofed_dot_v1_dot_control__pb2.SubmitRunRequest.SerializeToString,
                 response_deserializer=neurofed_dot_v1_dot_control__pb2.SubmitRunResponse.FromString,
@@ -108,7 +108,7 @@ class ControlServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
-    def SubmitRun(self, request, context):
+    def SubmitRun(self, request_iterator, context):
         """Queues a run.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -161,7 +161,7 @@ def add_ControlServiceServicer_to_server(servicer, server):
                     request_deserializer=neurofed_dot_v1_dot_control__pb2.ListSitesRequest.FromString,
                     response_serializer=neurofed_dot_v1_dot_control__pb2.ListSitesResponse.SerializeToString,
             ),
-            'SubmitRun': grpc.unary_unary_rpc_method_handler(
+            'SubmitRun': grpc.stream_unary_rpc_method_handler(
                     servicer.SubmitRun,
                     request_deserializer=neurofed_dot_v1_dot_control__pb2.SubmitRunRequest.FromString,
                     response_serializer=neurofed_dot_v1_dot_control__pb2.SubmitRunResponse.SerializeToString,
@@ -283,7 +283,7 @@ class ControlService:
             _registered_method=True)
 
     @staticmethod
-    def SubmitRun(request,
+    def SubmitRun(request_iterator,
             target,
             options=(),
             channel_credentials=None,
@@ -293,8 +293,8 @@ class ControlService:
             wait_for_ready=None,
             timeout=None,
             metadata=None):
-        return grpc.experimental.unary_unary(
-            request,
+        return grpc.experimental.stream_unary(
+            request_iterator,
             target,
             '/neurofed.v1.ControlService/SubmitRun',
             neurofed_dot_v1_dot_control__pb2.SubmitRunRequest.SerializeToString,

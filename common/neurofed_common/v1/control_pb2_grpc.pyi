@@ -43,7 +43,7 @@ class ControlServiceStub:
     """Ends a membership or an invitation at once, and frees its name. Owner only."""
     ListSites: _grpc.UnaryUnaryMultiCallable[_control_pb2.ListSitesRequest, _control_pb2.ListSitesResponse]
     """Lists the sites that are invited or enrolled."""
-    SubmitRun: _grpc.UnaryUnaryMultiCallable[_control_pb2.SubmitRunRequest, _control_pb2.SubmitRunResponse]
+    SubmitRun: _grpc.StreamUnaryMultiCallable[_control_pb2.SubmitRunRequest, _control_pb2.SubmitRunResponse]
     """Queues a run."""
     ListRuns: _grpc.UnaryUnaryMultiCallable[_control_pb2.ListRunsRequest, _control_pb2.ListRunsResponse]
     """Lists runs, oldest first, with only the fields that say what they are and how far they have come."""
@@ -69,7 +69,7 @@ class ControlServiceAsyncStub(ControlServiceStub):
     """Ends a membership or an invitation at once, and frees its name. Owner only."""
     ListSites: _aio.UnaryUnaryMultiCallable[_control_pb2.ListSitesRequest, _control_pb2.ListSitesResponse]  # type: ignore[assignment]
     """Lists the sites that are invited or enrolled."""
-    SubmitRun: _aio.UnaryUnaryMultiCallable[_control_pb2.SubmitRunRequest, _control_pb2.SubmitRunResponse]  # type: ignore[assignment]
+    SubmitRun: _aio.StreamUnaryMultiCallable[_control_pb2.SubmitRunRequest, _control_pb2.SubmitRunResponse]  # type: ignore[assignment]
     """Queues a run."""
     ListRuns: _aio.UnaryUnaryMultiCallable[_control_pb2.ListRunsRequest, _control_pb2.ListRunsResponse]  # type: ignore[assignment]
     """Lists runs, oldest first, with only the fields that say what they are and how far they have come."""
@@ -114,7 +114,7 @@ class ControlServiceServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
     def SubmitRun(
         self,
-        request: _control_pb2.SubmitRunRequest,
+        request_iterator: _MaybeAsyncIterator[_control_pb2.SubmitRunRequest],
         context: _ServicerContext,
     ) -> _typing.Union[_control_pb2.SubmitRunResponse, _abc.Awaitable[_control_pb2.SubmitRunResponse]]:
         """Queues a run."""

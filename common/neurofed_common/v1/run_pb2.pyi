@@ -72,27 +72,6 @@ class Run(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-    @_typing.final
-    class TestsEntry(_message.Message):
-        DESCRIPTOR: _descriptor.Descriptor
-
-        KEY_FIELD_NUMBER: _builtins.int
-        VALUE_FIELD_NUMBER: _builtins.int
-        key: _builtins.str
-        @_builtins.property
-        def value(self) -> _task_pb2.Score: ...
-        def __init__(
-            self,
-            *,
-            key: _builtins.str = ...,
-            value: _task_pb2.Score | None = ...,
-        ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
-        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
-        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-        def WhichOneof(self, oneof_group: _Never) -> None: ...
-
     ID_FIELD_NUMBER: _builtins.int
     NAME_FIELD_NUMBER: _builtins.int
     PLAN_FIELD_NUMBER: _builtins.int
@@ -100,12 +79,12 @@ class Run(_message.Message):
     STATUS_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
     SITES_FIELD_NUMBER: _builtins.int
-    PLANNED_ROUNDS_FIELD_NUMBER: _builtins.int
-    FINISHED_ROUNDS_FIELD_NUMBER: _builtins.int
-    BEST_ROUND_FIELD_NUMBER: _builtins.int
+    FITS_FIELD_NUMBER: _builtins.int
+    ORIGIN_FIELD_NUMBER: _builtins.int
+    SPLIT_SEED_FIELD_NUMBER: _builtins.int
     COHORTS_FIELD_NUMBER: _builtins.int
-    SCALE_FIELD_NUMBER: _builtins.int
-    TESTS_FIELD_NUMBER: _builtins.int
+    SCALES_FIELD_NUMBER: _builtins.int
+    ATTACHMENTS_FIELD_NUMBER: _builtins.int
     BYTES_UP_FIELD_NUMBER: _builtins.int
     BYTES_DOWN_FIELD_NUMBER: _builtins.int
     SUBMITTED_AT_FIELD_NUMBER: _builtins.int
@@ -118,10 +97,10 @@ class Run(_message.Message):
     status: Global___RunStatus.ValueType
     error: _builtins.str
     """Why the run failed."""
-    planned_rounds: _builtins.int
-    finished_rounds: _builtins.int
-    best_round: _builtins.int
-    """The round with the lowest validation error, or the last if no site releases one."""
+    split_seed: _builtins.int
+    """In a local federation, what drew the sites' splits."""
+    attachments: _builtins.int
+    """The number of files that came with the plan: its atlas maps, and then its `init`."""
     bytes_up: _builtins.int
     """Payload bytes from and to the sites."""
     bytes_down: _builtins.int
@@ -130,13 +109,15 @@ class Run(_message.Message):
         """The sites that take part, in the order in which their updates are summed."""
 
     @_builtins.property
+    def fits(self) -> _containers.RepeatedCompositeFieldContainer[Global___Fit]:
+        """One for each of the plan's arms: the federated model, and then the comparisons."""
+
+    @_builtins.property
+    def origin(self) -> Global___Origin: ...
+    @_builtins.property
     def cohorts(self) -> _containers.MessageMap[_builtins.str, _task_pb2.Cohort]: ...
     @_builtins.property
-    def scale(self) -> _task_pb2.LabelScale: ...
-    @_builtins.property
-    def tests(self) -> _containers.MessageMap[_builtins.str, _task_pb2.Score]:
-        """The best model's test score at each site that released one."""
-
+    def scales(self) -> _containers.RepeatedCompositeFieldContainer[_task_pb2.LabelScale]: ...
     @_builtins.property
     def submitted_at(self) -> _timestamp_pb2.Timestamp: ...
     @_builtins.property
@@ -151,28 +132,121 @@ class Run(_message.Message):
         status: Global___RunStatus.ValueType = ...,
         error: _builtins.str = ...,
         sites: _abc.Iterable[_builtins.str] | None = ...,
-        planned_rounds: _builtins.int = ...,
-        finished_rounds: _builtins.int = ...,
-        best_round: _builtins.int = ...,
+        fits: _abc.Iterable[Global___Fit] | None = ...,
+        origin: Global___Origin | None = ...,
+        split_seed: _builtins.int | None = ...,
         cohorts: _abc.Mapping[_builtins.str, _task_pb2.Cohort] | None = ...,
-        scale: _task_pb2.LabelScale | None = ...,
-        tests: _abc.Mapping[_builtins.str, _task_pb2.Score] | None = ...,
+        scales: _abc.Iterable[_task_pb2.LabelScale] | None = ...,
+        attachments: _builtins.int = ...,
         bytes_up: _builtins.int = ...,
         bytes_down: _builtins.int = ...,
         submitted_at: _timestamp_pb2.Timestamp | None = ...,
         ended_at: _timestamp_pb2.Timestamp | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["ended_at", b"ended_at", "scale", b"scale", "submitted_at", b"submitted_at"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_split_seed", b"_split_seed", "ended_at", b"ended_at", "origin", b"origin", "split_seed", b"split_seed", "submitted_at", b"submitted_at"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["best_round", b"best_round", "bytes_down", b"bytes_down", "bytes_up", b"bytes_up", "cohorts", b"cohorts", "ended_at", b"ended_at", "error", b"error", "finished_rounds", b"finished_rounds", "id", b"id", "name", b"name", "plan", b"plan", "planned_rounds", b"planned_rounds", "scale", b"scale", "sites", b"sites", "status", b"status", "submitted_at", b"submitted_at", "submitter", b"submitter", "tests", b"tests"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_split_seed", b"_split_seed", "attachments", b"attachments", "bytes_down", b"bytes_down", "bytes_up", b"bytes_up", "cohorts", b"cohorts", "ended_at", b"ended_at", "error", b"error", "fits", b"fits", "id", b"id", "name", b"name", "origin", b"origin", "plan", b"plan", "scales", b"scales", "sites", b"sites", "split_seed", b"split_seed", "status", b"status", "submitted_at", b"submitted_at", "submitter", b"submitter"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__split_seed: _TypeAlias = _typing.Literal["split_seed"]  # noqa: Y015
+    _WhichOneofArgType__split_seed: _TypeAlias = _typing.Literal["_split_seed", b"_split_seed"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__split_seed) -> _WhichOneofReturnType__split_seed | None: ...
 
 Global___Run: _TypeAlias = Run  # noqa: Y015
 
 @_typing.final
+class Fit(_message.Message):
+    """One arm's training and test."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class TestsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> _task_pb2.Scores: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _task_pb2.Scores | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    PLANNED_ROUNDS_FIELD_NUMBER: _builtins.int
+    FINISHED_ROUNDS_FIELD_NUMBER: _builtins.int
+    BEST_ROUND_FIELD_NUMBER: _builtins.int
+    TESTED_FIELD_NUMBER: _builtins.int
+    TESTS_FIELD_NUMBER: _builtins.int
+    planned_rounds: _builtins.int
+    finished_rounds: _builtins.int
+    best_round: _builtins.int
+    """The round with the lowest validation error, or the last if no site releases one."""
+    tested: _builtins.bool
+    @_builtins.property
+    def tests(self) -> _containers.MessageMap[_builtins.str, _task_pb2.Scores]:
+        """The best model's test scores at each site that released them."""
+
+    def __init__(
+        self,
+        *,
+        planned_rounds: _builtins.int = ...,
+        finished_rounds: _builtins.int = ...,
+        best_round: _builtins.int = ...,
+        tested: _builtins.bool = ...,
+        tests: _abc.Mapping[_builtins.str, _task_pb2.Scores] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["best_round", b"best_round", "finished_rounds", b"finished_rounds", "planned_rounds", b"planned_rounds", "tested", b"tested", "tests", b"tests"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Fit: _TypeAlias = Fit  # noqa: Y015
+
+@_typing.final
+class Origin(_message.Message):
+    """The weights that a run starts from."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DIGEST_FIELD_NUMBER: _builtins.int
+    HEAD_FIELD_NUMBER: _builtins.int
+    SITES_FIELD_NUMBER: _builtins.int
+    digest: _builtins.str
+    @_builtins.property
+    def head(self) -> _containers.RepeatedCompositeFieldContainer[_task_pb2.LabelScale]:
+        """The scales of its outputs, if its last layer is kept."""
+
+    @_builtins.property
+    def sites(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Every site that it is known to have been trained at."""
+
+    def __init__(
+        self,
+        *,
+        digest: _builtins.str = ...,
+        head: _abc.Iterable[_task_pb2.LabelScale] | None = ...,
+        sites: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "head", b"head", "sites", b"sites"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Origin: _TypeAlias = Origin  # noqa: Y015
+
+@_typing.final
 class Round(_message.Message):
-    """One finished round."""
+    """One finished round of one arm."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -205,12 +279,12 @@ class Round(_message.Message):
         VALUE_FIELD_NUMBER: _builtins.int
         key: _builtins.str
         @_builtins.property
-        def value(self) -> _task_pb2.Score: ...
+        def value(self) -> _task_pb2.Scores: ...
         def __init__(
             self,
             *,
             key: _builtins.str = ...,
-            value: _task_pb2.Score | None = ...,
+            value: _task_pb2.Scores | None = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
@@ -244,19 +318,27 @@ class Round(_message.Message):
     TRAINING_FIELD_NUMBER: _builtins.int
     VALIDATION_FIELD_NUMBER: _builtins.int
     TRAINING_SECONDS_FIELD_NUMBER: _builtins.int
+    ARM_FIELD_NUMBER: _builtins.int
+    JUDGES_FIELD_NUMBER: _builtins.int
     number: _builtins.int
-    """The first round is 1."""
+    """An arm's first round is 1."""
     learning_rate: _builtins.float
+    """The mean of the sites' rates."""
     seconds: _builtins.float
+    arm: _builtins.int
     @_builtins.property
     def training(self) -> _containers.MessageMap[_builtins.str, _task_pb2.Training]: ...
     @_builtins.property
-    def validation(self) -> _containers.MessageMap[_builtins.str, _task_pb2.Score]:
-        """The averaged model's validation score at each site that released one."""
+    def validation(self) -> _containers.MessageMap[_builtins.str, _task_pb2.Scores]:
+        """At each site that released them: the averaged model's, or with resamples the site's own models'."""
 
     @_builtins.property
     def training_seconds(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
         """How long each site trained, without transfers."""
+
+    @_builtins.property
+    def judges(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The sites that count in the validation error, if not all do."""
 
     def __init__(
         self,
@@ -265,12 +347,14 @@ class Round(_message.Message):
         learning_rate: _builtins.float = ...,
         seconds: _builtins.float = ...,
         training: _abc.Mapping[_builtins.str, _task_pb2.Training] | None = ...,
-        validation: _abc.Mapping[_builtins.str, _task_pb2.Score] | None = ...,
+        validation: _abc.Mapping[_builtins.str, _task_pb2.Scores] | None = ...,
         training_seconds: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
+        arm: _builtins.int = ...,
+        judges: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["learning_rate", b"learning_rate", "number", b"number", "seconds", b"seconds", "training", b"training", "training_seconds", b"training_seconds", "validation", b"validation"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arm", b"arm", "judges", b"judges", "learning_rate", b"learning_rate", "number", b"number", "seconds", b"seconds", "training", b"training", "training_seconds", b"training_seconds", "validation", b"validation"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -24,37 +24,49 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16neurofed/v1/task.proto\x12\x0bneurofed.v1\"\xd5\x03\n\x04Task\x12,\n\x07prepare\x18\x01 \x01(\x0b\x32\x19.neurofed.v1.Task.PrepareH\x00\x12\x32\n\ninitialise\x18\x02 \x01(\x0b\x32\x1c.neurofed.v1.Task.InitialiseH\x00\x12(\n\x05train\x18\x03 \x01(\x0b\x32\x17.neurofed.v1.Task.TrainH\x00\x12.\n\x08validate\x18\x04 \x01(\x0b\x32\x1a.neurofed.v1.Task.ValidateH\x00\x12&\n\x04test\x18\x05 \x01(\x0b\x32\x16.neurofed.v1.Task.TestH\x00\x1a\t\n\x07Prepare\x1a\x0c\n\nInitialise\x1aU\n\x05Train\x12\r\n\x05round\x18\x01 \x01(\r\x12\x15\n\rlearning_rate\x18\x02 \x01(\x01\x12&\n\x05scale\x18\x03 \x01(\x0b\x32\x17.neurofed.v1.LabelScale\x1a\x41\n\x08Validate\x12\r\n\x05round\x18\x01 \x01(\r\x12&\n\x05scale\x18\x02 \x01(\x0b\x32\x17.neurofed.v1.LabelScale\x1a.\n\x04Test\x12&\n\x05scale\x18\x01 \x01(\x0b\x32\x17.neurofed.v1.LabelScaleB\x06\n\x04kind\"&\n\nLabelScale\x12\x0c\n\x04mean\x18\x01 \x01(\x01\x12\n\n\x02sd\x18\x02 \x01(\x01\"\xb1\x01\n\x06Result\x12%\n\x07\x66\x61ilure\x18\x01 \x01(\x0e\x32\x14.neurofed.v1.Failure\x12\x0f\n\x07seconds\x18\x02 \x01(\x01\x12#\n\x06\x63ohort\x18\x03 \x01(\x0b\x32\x13.neurofed.v1.Cohort\x12\'\n\x08training\x18\x04 \x01(\x0b\x32\x15.neurofed.v1.Training\x12!\n\x05score\x18\x05 \x01(\x0b\x32\x12.neurofed.v1.Score\"&\n\x05\x43ount\x12\x0e\n\x06people\x18\x01 \x01(\r\x12\r\n\x05scans\x18\x02 \x01(\r\"\xb0\x01\n\x06\x43ohort\x12!\n\x05train\x18\x01 \x01(\x0b\x32\x12.neurofed.v1.Count\x12&\n\nvalidation\x18\x02 \x01(\x0b\x32\x12.neurofed.v1.Count\x12 \n\x04test\x18\x03 \x01(\x0b\x32\x12.neurofed.v1.Count\x12&\n\x05label\x18\x04 \x01(\x0b\x32\x17.neurofed.v1.LabelScale\x12\x11\n\tsynthetic\x18\x05 \x01(\x08\"&\n\x08Training\x12\r\n\x05scans\x18\x01 \x01(\r\x12\x0b\n\x03mae\x18\x02 \x01(\x01\"\xc3\x01\n\x05Score\x12!\n\x05\x63ount\x18\x01 \x01(\x0b\x32\x12.neurofed.v1.Count\x12\x0b\n\x03mae\x18\x02 \x01(\x01\x12\x14\n\x0c\x62\x61seline_mae\x18\x03 \x01(\x01\x12\x12\n\nlabel_mean\x18\x04 \x01(\x01\x12\x17\n\x0fprediction_mean\x18\x05 \x01(\x01\x12\x16\n\x0elabel_variance\x18\x06 \x01(\x01\x12\x1b\n\x13prediction_variance\x18\x07 \x01(\x01\x12\x12\n\ncovariance\x18\x08 \x01(\x01*\xeb\x02\n\x07\x46\x61ilure\x12\x17\n\x13\x46\x41ILURE_UNSPECIFIED\x10\x00\x12\x14\n\x10\x46\x41ILURE_INTERNAL\x10\x01\x12\x1f\n\x1b\x46\x41ILURE_PLAN_NOT_UNDERSTOOD\x10\x02\x12\x1d\n\x19\x46\x41ILURE_LABEL_NOT_OFFERED\x10\x03\x12\x1d\n\x19\x46\x41ILURE_LABELS_UNREADABLE\x10\x04\x12\x1c\n\x18\x46\x41ILURE_SCANS_UNREADABLE\x10\x05\x12\x1c\n\x18\x46\x41ILURE_COHORT_TOO_SMALL\x10\x06\x12\x1a\n\x16\x46\x41ILURE_MODEL_MISMATCH\x10\x07\x12\x19\n\x15\x46\x41ILURE_QUERY_REFUSED\x10\x08\x12\x19\n\x15\x46\x41ILURE_OUT_OF_MEMORY\x10\t\x12\x1a\n\x16\x46\x41ILURE_WORKER_CRASHED\x10\n\x12\x10\n\x0c\x46\x41ILURE_DISK\x10\x0b\x12\x16\n\x12\x46\x41ILURE_NON_FINITE\x10\x0c\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16neurofed/v1/task.proto\x12\x0bneurofed.v1\"\xc6\x03\n\x04Task\x12,\n\x07prepare\x18\x01 \x01(\x0b\x32\x19.neurofed.v1.Task.PrepareH\x00\x12\x32\n\ninitialise\x18\x02 \x01(\x0b\x32\x1c.neurofed.v1.Task.InitialiseH\x00\x12(\n\x05train\x18\x03 \x01(\x0b\x32\x17.neurofed.v1.Task.TrainH\x00\x12.\n\x08validate\x18\x04 \x01(\x0b\x32\x1a.neurofed.v1.Task.ValidateH\x00\x12&\n\x04test\x18\x05 \x01(\x0b\x32\x16.neurofed.v1.Task.TestH\x00\x12\x0b\n\x03\x61rm\x18\x06 \x01(\r\x12\'\n\x06scales\x18\x07 \x03(\x0b\x32\x17.neurofed.v1.LabelScale\x1a)\n\x07Prepare\x12\x0c\n\x04maps\x18\x01 \x03(\t\x12\x10\n\x08held_out\x18\x02 \x01(\x08\x1a\x1f\n\nInitialise\x12\x11\n\tkeep_head\x18\x01 \x01(\x08\x1a-\n\x05Train\x12\r\n\x05round\x18\x01 \x01(\r\x12\x15\n\rlearning_rate\x18\x02 \x01(\x01\x1a\x19\n\x08Validate\x12\r\n\x05round\x18\x01 \x01(\r\x1a\x06\n\x04TestB\x06\n\x04kind\"\\\n\nLabelScale\x12\x0c\n\x04mean\x18\x01 \x01(\x01\x12\n\n\x02sd\x18\x02 \x01(\x01\x12\x0e\n\x06offset\x18\x03 \x01(\x01\x12\x0e\n\x06\x66\x61\x63tor\x18\x04 \x01(\x01\x12\x14\n\x0c\x63lass_shares\x18\x05 \x03(\x01\"\xb3\x01\n\x06Result\x12%\n\x07\x66\x61ilure\x18\x01 \x01(\x0e\x32\x14.neurofed.v1.Failure\x12\x0f\n\x07seconds\x18\x02 \x01(\x01\x12#\n\x06\x63ohort\x18\x03 \x01(\x0b\x32\x13.neurofed.v1.Cohort\x12\'\n\x08training\x18\x04 \x01(\x0b\x32\x15.neurofed.v1.Training\x12#\n\x06scores\x18\x05 \x01(\x0b\x32\x13.neurofed.v1.Scores\"&\n\x05\x43ount\x12\x0e\n\x06people\x18\x01 \x01(\r\x12\r\n\x05scans\x18\x02 \x01(\r\"\xb5\x02\n\x06\x43ohort\x12!\n\x05train\x18\x01 \x01(\x0b\x32\x12.neurofed.v1.Count\x12&\n\nvalidation\x18\x02 \x01(\x0b\x32\x12.neurofed.v1.Count\x12 \n\x04test\x18\x03 \x01(\x0b\x32\x12.neurofed.v1.Count\x12$\n\x06labels\x18\x04 \x03(\x0b\x32\x14.neurofed.v1.Summary\x12\x11\n\tsynthetic\x18\x05 \x01(\x08\x12\x31\n\rpreprocessing\x18\x06 \x01(\x0b\x32\x1a.neurofed.v1.Preprocessing\x12%\n\x07\x63olumns\x18\x07 \x03(\x0b\x32\x14.neurofed.v1.Summary\x12+\n\nexclusions\x18\x08 \x01(\x0b\x32\x17.neurofed.v1.Exclusions\"[\n\x07Summary\x12!\n\x05\x63ount\x18\x01 \x01(\x0b\x32\x12.neurofed.v1.Count\x12\x0c\n\x04mean\x18\x02 \x01(\x01\x12\n\n\x02sd\x18\x03 \x01(\x01\x12\x13\n\x0b\x63lass_scans\x18\x04 \x03(\r\"\xa4\x01\n\nExclusions\x12\x14\n\x07no_scan\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x15\n\x08\x66iltered\x18\x02 \x01(\rH\x01\x88\x01\x01\x12\x15\n\x08no_label\x18\x03 \x01(\rH\x02\x88\x01\x01\x12\x1a\n\runusable_scan\x18\x04 \x01(\rH\x03\x88\x01\x01\x42\n\n\x08_no_scanB\x0b\n\t_filteredB\x0b\n\t_no_labelB\x10\n\x0e_unusable_scan\"g\n\rPreprocessing\x12\x13\n\x0b\x66ingerprint\x18\x01 \x01(\x06\x12\x12\n\nregistered\x18\x02 \x01(\x08\x12\x17\n\x0f\x64\x65tour_voxel_mm\x18\x03 \x01(\x01\x12\x14\n\x0c\x64\x65tour_shape\x18\x04 \x03(\r\"@\n\x08Training\x12\r\n\x05scans\x18\x01 \x01(\r\x12\r\n\x05\x65rror\x18\x02 \x01(\x01\x12\x16\n\x0e\x65rror_variance\x18\x03 \x01(\x01\",\n\x06Scores\x12\"\n\x06labels\x18\x01 \x03(\x0b\x32\x12.neurofed.v1.Score\"\xa6\x02\n\x05Score\x12!\n\x05\x63ount\x18\x01 \x01(\x0b\x32\x12.neurofed.v1.Count\x12\r\n\x05\x65rror\x18\x02 \x01(\x01\x12\x16\n\x0e\x62\x61seline_error\x18\x03 \x01(\x01\x12\x12\n\nlabel_mean\x18\x04 \x01(\x01\x12\x17\n\x0fprediction_mean\x18\x05 \x01(\x01\x12\x16\n\x0elabel_variance\x18\x06 \x01(\x01\x12\x1b\n\x13prediction_variance\x18\x07 \x01(\x01\x12\x12\n\ncovariance\x18\x08 \x01(\x01\x12\x16\n\x0e\x65rror_variance\x18\t \x01(\x01\x12\x1b\n\x13\x64ifference_variance\x18\n \x01(\x01\x12(\n\x07\x63lasses\x18\x0b \x03(\x0b\x32\x17.neurofed.v1.ClassScore\"\x7f\n\nClassScore\x12\r\n\x05scans\x18\x01 \x01(\r\x12\x0e\n\x06recall\x18\x02 \x01(\x01\x12\x0b\n\x03\x61uc\x18\x03 \x01(\x01\x12\"\n\x07members\x18\x04 \x03(\x0b\x32\x11.neurofed.v1.Band\x12!\n\x06others\x18\x05 \x03(\x0b\x32\x11.neurofed.v1.Band\"/\n\x04\x42\x61nd\x12\r\n\x05scans\x18\x01 \x01(\r\x12\x0c\n\x04mean\x18\x02 \x01(\x01\x12\n\n\x02sd\x18\x03 \x01(\x01*\xc4\x03\n\x07\x46\x61ilure\x12\x17\n\x13\x46\x41ILURE_UNSPECIFIED\x10\x00\x12\x14\n\x10\x46\x41ILURE_INTERNAL\x10\x01\x12\x1f\n\x1b\x46\x41ILURE_PLAN_NOT_UNDERSTOOD\x10\x02\x12\x1d\n\x19\x46\x41ILURE_LABEL_NOT_OFFERED\x10\x03\x12\x1d\n\x19\x46\x41ILURE_LABELS_UNREADABLE\x10\x04\x12\x1c\n\x18\x46\x41ILURE_SCANS_UNREADABLE\x10\x05\x12\x1c\n\x18\x46\x41ILURE_COHORT_TOO_SMALL\x10\x06\x12\x1a\n\x16\x46\x41ILURE_MODEL_MISMATCH\x10\x07\x12\x19\n\x15\x46\x41ILURE_QUERY_REFUSED\x10\x08\x12\x19\n\x15\x46\x41ILURE_OUT_OF_MEMORY\x10\t\x12\x1a\n\x16\x46\x41ILURE_WORKER_CRASHED\x10\n\x12\x10\n\x0c\x46\x41ILURE_DISK\x10\x0b\x12\x16\n\x12\x46\x41ILURE_NON_FINITE\x10\x0c\x12\x1b\n\x17\x46\x41ILURE_GRID_TOO_COARSE\x10\r\x12\x1f\n\x1b\x46\x41ILURE_MODEL_NOT_INSTALLED\x10\x0e\x12\x19\n\x15\x46\x41ILURE_INIT_MISMATCH\x10\x0f\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'neurofed_common.v1.task_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_FAILURE']._serialized_start=1189
-  _globals['_FAILURE']._serialized_end=1552
+  _globals['_FAILURE']._serialized_start=2077
+  _globals['_FAILURE']._serialized_end=2529
   _globals['_TASK']._serialized_start=40
-  _globals['_TASK']._serialized_end=509
-  _globals['_TASK_PREPARE']._serialized_start=276
-  _globals['_TASK_PREPARE']._serialized_end=285
-  _globals['_TASK_INITIALISE']._serialized_start=287
-  _globals['_TASK_INITIALISE']._serialized_end=299
-  _globals['_TASK_TRAIN']._serialized_start=301
-  _globals['_TASK_TRAIN']._serialized_end=386
-  _globals['_TASK_VALIDATE']._serialized_start=388
-  _globals['_TASK_VALIDATE']._serialized_end=453
-  _globals['_TASK_TEST']._serialized_start=455
-  _globals['_TASK_TEST']._serialized_end=501
-  _globals['_LABELSCALE']._serialized_start=511
-  _globals['_LABELSCALE']._serialized_end=549
-  _globals['_RESULT']._serialized_start=552
-  _globals['_RESULT']._serialized_end=729
-  _globals['_COUNT']._serialized_start=731
-  _globals['_COUNT']._serialized_end=769
-  _globals['_COHORT']._serialized_start=772
-  _globals['_COHORT']._serialized_end=948
-  _globals['_TRAINING']._serialized_start=950
-  _globals['_TRAINING']._serialized_end=988
-  _globals['_SCORE']._serialized_start=991
-  _globals['_SCORE']._serialized_end=1186
+  _globals['_TASK']._serialized_end=494
+  _globals['_TASK_PREPARE']._serialized_start=330
+  _globals['_TASK_PREPARE']._serialized_end=371
+  _globals['_TASK_INITIALISE']._serialized_start=373
+  _globals['_TASK_INITIALISE']._serialized_end=404
+  _globals['_TASK_TRAIN']._serialized_start=406
+  _globals['_TASK_TRAIN']._serialized_end=451
+  _globals['_TASK_VALIDATE']._serialized_start=453
+  _globals['_TASK_VALIDATE']._serialized_end=478
+  _globals['_TASK_TEST']._serialized_start=480
+  _globals['_TASK_TEST']._serialized_end=486
+  _globals['_LABELSCALE']._serialized_start=496
+  _globals['_LABELSCALE']._serialized_end=588
+  _globals['_RESULT']._serialized_start=591
+  _globals['_RESULT']._serialized_end=770
+  _globals['_COUNT']._serialized_start=772
+  _globals['_COUNT']._serialized_end=810
+  _globals['_COHORT']._serialized_start=813
+  _globals['_COHORT']._serialized_end=1122
+  _globals['_SUMMARY']._serialized_start=1124
+  _globals['_SUMMARY']._serialized_end=1215
+  _globals['_EXCLUSIONS']._serialized_start=1218
+  _globals['_EXCLUSIONS']._serialized_end=1382
+  _globals['_PREPROCESSING']._serialized_start=1384
+  _globals['_PREPROCESSING']._serialized_end=1487
+  _globals['_TRAINING']._serialized_start=1489
+  _globals['_TRAINING']._serialized_end=1553
+  _globals['_SCORES']._serialized_start=1555
+  _globals['_SCORES']._serialized_end=1599
+  _globals['_SCORE']._serialized_start=1602
+  _globals['_SCORE']._serialized_end=1896
+  _globals['_CLASSSCORE']._serialized_start=1898
+  _globals['_CLASSSCORE']._serialized_end=2025
+  _globals['_BAND']._serialized_start=2027
+  _globals['_BAND']._serialized_end=2074
 # @@protoc_insertion_point(module_scope)

@@ -3,8 +3,10 @@
 isort:skip_file
 """
 
+from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
+from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 import builtins as _builtins
 import sys
@@ -36,6 +38,9 @@ class _FailureEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Failure.Value
     FAILURE_WORKER_CRASHED: _Failure.ValueType  # 10
     FAILURE_DISK: _Failure.ValueType  # 11
     FAILURE_NON_FINITE: _Failure.ValueType  # 12
+    FAILURE_GRID_TOO_COARSE: _Failure.ValueType  # 13
+    FAILURE_MODEL_NOT_INSTALLED: _Failure.ValueType  # 14
+    FAILURE_INIT_MISMATCH: _Failure.ValueType  # 15
 
 class Failure(_Failure, metaclass=_FailureEnumTypeWrapper):
     """Why a site did not do a task."""
@@ -53,6 +58,9 @@ FAILURE_OUT_OF_MEMORY: Failure.ValueType  # 9
 FAILURE_WORKER_CRASHED: Failure.ValueType  # 10
 FAILURE_DISK: Failure.ValueType  # 11
 FAILURE_NON_FINITE: Failure.ValueType  # 12
+FAILURE_GRID_TOO_COARSE: Failure.ValueType  # 13
+FAILURE_MODEL_NOT_INSTALLED: Failure.ValueType  # 14
+FAILURE_INIT_MISMATCH: Failure.ValueType  # 15
 Global___Failure: _TypeAlias = Failure  # noqa: Y015
 
 @_typing.final
@@ -63,31 +71,47 @@ class Task(_message.Message):
 
     @_typing.final
     class Prepare(_message.Message):
-        """Fix the cohort for this run, decode its scans, and describe it."""
+        """Fix the cohort for this run, decode its scans, and describe it. The tensors are the plan's atlas maps."""
 
         DESCRIPTOR: _descriptor.Descriptor
 
+        MAPS_FIELD_NUMBER: _builtins.int
+        HELD_OUT_FIELD_NUMBER: _builtins.int
+        held_out: _builtins.bool
+        """The site is one of the plan's `test_sites`."""
+        @_builtins.property
+        def maps(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+            """Each map's notes, as JSON."""
+
         def __init__(
             self,
+            *,
+            maps: _abc.Iterable[_builtins.str] | None = ...,
+            held_out: _builtins.bool = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["held_out", b"held_out", "maps", b"maps"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
     @_typing.final
     class Initialise(_message.Message):
-        """Build the plan's network from the plan's seed, and send its weights."""
+        """Build the plan's network from the plan's seed and the given weights, if any. Send the part that is trained."""
 
         DESCRIPTOR: _descriptor.Descriptor
 
+        KEEP_HEAD_FIELD_NUMBER: _builtins.int
+        keep_head: _builtins.bool
+        """Take the given weights' last layer too."""
         def __init__(
             self,
+            *,
+            keep_head: _builtins.bool = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["keep_head", b"keep_head"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -99,21 +123,17 @@ class Task(_message.Message):
 
         ROUND_FIELD_NUMBER: _builtins.int
         LEARNING_RATE_FIELD_NUMBER: _builtins.int
-        SCALE_FIELD_NUMBER: _builtins.int
         round: _builtins.int
         learning_rate: _builtins.float
-        @_builtins.property
-        def scale(self) -> Global___LabelScale: ...
         def __init__(
             self,
             *,
             round: _builtins.int = ...,
             learning_rate: _builtins.float = ...,
-            scale: Global___LabelScale | None = ...,
         ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _typing.Literal["scale", b"scale"]  # noqa: Y015
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["learning_rate", b"learning_rate", "round", b"round", "scale", b"scale"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["learning_rate", b"learning_rate", "round", b"round"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -124,39 +144,30 @@ class Task(_message.Message):
         DESCRIPTOR: _descriptor.Descriptor
 
         ROUND_FIELD_NUMBER: _builtins.int
-        SCALE_FIELD_NUMBER: _builtins.int
         round: _builtins.int
-        @_builtins.property
-        def scale(self) -> Global___LabelScale: ...
         def __init__(
             self,
             *,
             round: _builtins.int = ...,
-            scale: Global___LabelScale | None = ...,
         ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _typing.Literal["scale", b"scale"]  # noqa: Y015
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["round", b"round", "scale", b"scale"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["round", b"round"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
     @_typing.final
     class Test(_message.Message):
-        """Score the given model on the test people. A site answers once per run."""
+        """Score the given model on the test people. A site answers once for each of the plan's arms."""
 
         DESCRIPTOR: _descriptor.Descriptor
 
-        SCALE_FIELD_NUMBER: _builtins.int
-        @_builtins.property
-        def scale(self) -> Global___LabelScale: ...
         def __init__(
             self,
-            *,
-            scale: Global___LabelScale | None = ...,
         ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _typing.Literal["scale", b"scale"]  # noqa: Y015
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["scale", b"scale"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -165,6 +176,10 @@ class Task(_message.Message):
     TRAIN_FIELD_NUMBER: _builtins.int
     VALIDATE_FIELD_NUMBER: _builtins.int
     TEST_FIELD_NUMBER: _builtins.int
+    ARM_FIELD_NUMBER: _builtins.int
+    SCALES_FIELD_NUMBER: _builtins.int
+    arm: _builtins.int
+    """Which of the plan's arms this is for. 0 is the federated model, and the comparisons follow."""
     @_builtins.property
     def prepare(self) -> Global___Task.Prepare: ...
     @_builtins.property
@@ -175,6 +190,10 @@ class Task(_message.Message):
     def validate(self) -> Global___Task.Validate: ...
     @_builtins.property
     def test(self) -> Global___Task.Test: ...
+    @_builtins.property
+    def scales(self) -> _containers.RepeatedCompositeFieldContainer[Global___LabelScale]:
+        """One for each of the plan's labels."""
+
     def __init__(
         self,
         *,
@@ -183,10 +202,12 @@ class Task(_message.Message):
         train: Global___Task.Train | None = ...,
         validate: Global___Task.Validate | None = ...,
         test: Global___Task.Test | None = ...,
+        arm: _builtins.int = ...,
+        scales: _abc.Iterable[Global___LabelScale] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["initialise", b"initialise", "kind", b"kind", "prepare", b"prepare", "test", b"test", "train", b"train", "validate", b"validate"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["initialise", b"initialise", "kind", b"kind", "prepare", b"prepare", "test", b"test", "train", b"train", "validate", b"validate"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arm", b"arm", "initialise", b"initialise", "kind", b"kind", "prepare", b"prepare", "scales", b"scales", "test", b"test", "train", b"train", "validate", b"validate"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["prepare", "initialise", "train", "validate", "test"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
@@ -196,23 +217,37 @@ Global___Task: _TypeAlias = Task  # noqa: Y015
 
 @_typing.final
 class LabelScale(_message.Message):
-    """Networks predict (label - mean) / sd."""
+    """A label over the whole federation."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     MEAN_FIELD_NUMBER: _builtins.int
     SD_FIELD_NUMBER: _builtins.int
+    OFFSET_FIELD_NUMBER: _builtins.int
+    FACTOR_FIELD_NUMBER: _builtins.int
+    CLASS_SHARES_FIELD_NUMBER: _builtins.int
     mean: _builtins.float
+    """Of a number, over the training scans."""
     sd: _builtins.float
+    offset: _builtins.float
+    """A prediction is the network's output × factor + offset."""
+    factor: _builtins.float
+    @_builtins.property
+    def class_shares(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """Of a label with classes, the share in each. The loss weighs the classes equally."""
+
     def __init__(
         self,
         *,
         mean: _builtins.float = ...,
         sd: _builtins.float = ...,
+        offset: _builtins.float = ...,
+        factor: _builtins.float = ...,
+        class_shares: _abc.Iterable[_builtins.float] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["mean", b"mean", "sd", b"sd"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["class_shares", b"class_shares", "factor", b"factor", "mean", b"mean", "offset", b"offset", "sd", b"sd"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -228,7 +263,7 @@ class Result(_message.Message):
     SECONDS_FIELD_NUMBER: _builtins.int
     COHORT_FIELD_NUMBER: _builtins.int
     TRAINING_FIELD_NUMBER: _builtins.int
-    SCORE_FIELD_NUMBER: _builtins.int
+    SCORES_FIELD_NUMBER: _builtins.int
     failure: Global___Failure.ValueType
     """Set when the task was not done. The detail stays in the site's log."""
     seconds: _builtins.float
@@ -242,8 +277,8 @@ class Result(_message.Message):
         """The answer to Train."""
 
     @_builtins.property
-    def score(self) -> Global___Score:
-        """The answer to Validate or Test. Absent when it would cover too few people."""
+    def scores(self) -> Global___Scores:
+        """The answer to Validate or Test, and to Train with resamples. Absent when it would cover too few people."""
 
     def __init__(
         self,
@@ -252,11 +287,11 @@ class Result(_message.Message):
         seconds: _builtins.float = ...,
         cohort: Global___Cohort | None = ...,
         training: Global___Training | None = ...,
-        score: Global___Score | None = ...,
+        scores: Global___Scores | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["cohort", b"cohort", "score", b"score", "training", b"training"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cohort", b"cohort", "scores", b"scores", "training", b"training"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cohort", b"cohort", "failure", b"failure", "score", b"score", "seconds", b"seconds", "training", b"training"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cohort", b"cohort", "failure", b"failure", "scores", b"scores", "seconds", b"seconds", "training", b"training"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -286,111 +321,341 @@ Global___Count: _TypeAlias = Count  # noqa: Y015
 
 @_typing.final
 class Cohort(_message.Message):
+    """Nothing here covers too few people: such a part is absent, and such a summary is empty."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
     TRAIN_FIELD_NUMBER: _builtins.int
     VALIDATION_FIELD_NUMBER: _builtins.int
     TEST_FIELD_NUMBER: _builtins.int
-    LABEL_FIELD_NUMBER: _builtins.int
+    LABELS_FIELD_NUMBER: _builtins.int
     SYNTHETIC_FIELD_NUMBER: _builtins.int
+    PREPROCESSING_FIELD_NUMBER: _builtins.int
+    COLUMNS_FIELD_NUMBER: _builtins.int
+    EXCLUSIONS_FIELD_NUMBER: _builtins.int
     synthetic: _builtins.bool
     """The dataset declares that it was generated."""
     @_builtins.property
     def train(self) -> Global___Count: ...
     @_builtins.property
-    def validation(self) -> Global___Count:
-        """Absent when it has too few people."""
+    def validation(self) -> Global___Count: ...
+    @_builtins.property
+    def test(self) -> Global___Count: ...
+    @_builtins.property
+    def labels(self) -> _containers.RepeatedCompositeFieldContainer[Global___Summary]:
+        """Each of the plan's labels, over the training scans."""
 
     @_builtins.property
-    def test(self) -> Global___Count:
-        """Absent when it has too few people."""
+    def preprocessing(self) -> Global___Preprocessing: ...
+    @_builtins.property
+    def columns(self) -> _containers.RepeatedCompositeFieldContainer[Global___Summary]:
+        """The plan's labels, and then age and sex, over the parts that are released."""
 
     @_builtins.property
-    def label(self) -> Global___LabelScale:
-        """Over the training scans, rounded."""
-
+    def exclusions(self) -> Global___Exclusions: ...
     def __init__(
         self,
         *,
         train: Global___Count | None = ...,
         validation: Global___Count | None = ...,
         test: Global___Count | None = ...,
-        label: Global___LabelScale | None = ...,
+        labels: _abc.Iterable[Global___Summary] | None = ...,
         synthetic: _builtins.bool = ...,
+        preprocessing: Global___Preprocessing | None = ...,
+        columns: _abc.Iterable[Global___Summary] | None = ...,
+        exclusions: Global___Exclusions | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["label", b"label", "test", b"test", "train", b"train", "validation", b"validation"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["exclusions", b"exclusions", "preprocessing", b"preprocessing", "test", b"test", "train", b"train", "validation", b"validation"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["label", b"label", "synthetic", b"synthetic", "test", b"test", "train", b"train", "validation", b"validation"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["columns", b"columns", "exclusions", b"exclusions", "labels", b"labels", "preprocessing", b"preprocessing", "synthetic", b"synthetic", "test", b"test", "train", b"train", "validation", b"validation"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Cohort: _TypeAlias = Cohort  # noqa: Y015
 
 @_typing.final
+class Summary(_message.Message):
+    """One column, rounded."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    COUNT_FIELD_NUMBER: _builtins.int
+    MEAN_FIELD_NUMBER: _builtins.int
+    SD_FIELD_NUMBER: _builtins.int
+    CLASS_SCANS_FIELD_NUMBER: _builtins.int
+    mean: _builtins.float
+    sd: _builtins.float
+    @_builtins.property
+    def count(self) -> Global___Count: ...
+    @_builtins.property
+    def class_scans(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Empty if any class has too few people, and more than none."""
+
+    def __init__(
+        self,
+        *,
+        count: Global___Count | None = ...,
+        mean: _builtins.float = ...,
+        sd: _builtins.float = ...,
+        class_scans: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["count", b"count"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["class_scans", b"class_scans", "count", b"count", "mean", b"mean", "sd", b"sd"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Summary: _TypeAlias = Summary  # noqa: Y015
+
+@_typing.final
+class Exclusions(_message.Message):
+    """People who were left out, at each stage. A count is absent if it is too small, and more than none."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NO_SCAN_FIELD_NUMBER: _builtins.int
+    FILTERED_FIELD_NUMBER: _builtins.int
+    NO_LABEL_FIELD_NUMBER: _builtins.int
+    UNUSABLE_SCAN_FIELD_NUMBER: _builtins.int
+    no_scan: _builtins.int
+    filtered: _builtins.int
+    no_label: _builtins.int
+    unusable_scan: _builtins.int
+    def __init__(
+        self,
+        *,
+        no_scan: _builtins.int | None = ...,
+        filtered: _builtins.int | None = ...,
+        no_label: _builtins.int | None = ...,
+        unusable_scan: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_filtered", b"_filtered", "_no_label", b"_no_label", "_no_scan", b"_no_scan", "_unusable_scan", b"_unusable_scan", "filtered", b"filtered", "no_label", b"no_label", "no_scan", b"no_scan", "unusable_scan", b"unusable_scan"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_filtered", b"_filtered", "_no_label", b"_no_label", "_no_scan", b"_no_scan", "_unusable_scan", b"_unusable_scan", "filtered", b"filtered", "no_label", b"no_label", "no_scan", b"no_scan", "unusable_scan", b"unusable_scan"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__filtered: _TypeAlias = _typing.Literal["filtered"]  # noqa: Y015
+    _WhichOneofArgType__filtered: _TypeAlias = _typing.Literal["_filtered", b"_filtered"]  # noqa: Y015
+    _WhichOneofReturnType__no_label: _TypeAlias = _typing.Literal["no_label"]  # noqa: Y015
+    _WhichOneofArgType__no_label: _TypeAlias = _typing.Literal["_no_label", b"_no_label"]  # noqa: Y015
+    _WhichOneofReturnType__no_scan: _TypeAlias = _typing.Literal["no_scan"]  # noqa: Y015
+    _WhichOneofArgType__no_scan: _TypeAlias = _typing.Literal["_no_scan", b"_no_scan"]  # noqa: Y015
+    _WhichOneofReturnType__unusable_scan: _TypeAlias = _typing.Literal["unusable_scan"]  # noqa: Y015
+    _WhichOneofArgType__unusable_scan: _TypeAlias = _typing.Literal["_unusable_scan", b"_unusable_scan"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__filtered) -> _WhichOneofReturnType__filtered | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__no_label) -> _WhichOneofReturnType__no_label | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__no_scan) -> _WhichOneofReturnType__no_scan | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__unusable_scan) -> _WhichOneofReturnType__unusable_scan | None: ...
+
+Global___Exclusions: _TypeAlias = Exclusions  # noqa: Y015
+
+@_typing.final
+class Preprocessing(_message.Message):
+    """How a site's scans become tensors. All sites of a run must agree, and the model records it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FINGERPRINT_FIELD_NUMBER: _builtins.int
+    REGISTERED_FIELD_NUMBER: _builtins.int
+    DETOUR_VOXEL_MM_FIELD_NUMBER: _builtins.int
+    DETOUR_SHAPE_FIELD_NUMBER: _builtins.int
+    fingerprint: _builtins.int
+    """A digest of the steps, their version, the template and the brain extractor's weights."""
+    registered: _builtins.bool
+    """The scans are brains, registered to MNI152 by NeuroFed."""
+    detour_voxel_mm: _builtins.float
+    """Set only if the scans were stored on a grid that is neither the standard one nor the plan's."""
+    @_builtins.property
+    def detour_shape(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        fingerprint: _builtins.int = ...,
+        registered: _builtins.bool = ...,
+        detour_voxel_mm: _builtins.float = ...,
+        detour_shape: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["detour_shape", b"detour_shape", "detour_voxel_mm", b"detour_voxel_mm", "fingerprint", b"fingerprint", "registered", b"registered"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Preprocessing: _TypeAlias = Preprocessing  # noqa: Y015
+
+@_typing.final
 class Training(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     SCANS_FIELD_NUMBER: _builtins.int
-    MAE_FIELD_NUMBER: _builtins.int
+    ERROR_FIELD_NUMBER: _builtins.int
+    ERROR_VARIANCE_FIELD_NUMBER: _builtins.int
     scans: _builtins.int
     """The site's weight in the average."""
-    mae: _builtins.float
-    """Mean absolute error while training, in the label's units, rounded."""
+    error: _builtins.float
+    """The mean loss, rounded. With one label that is a number, this is the absolute error in its units."""
+    error_variance: _builtins.float
+    """Of that mean, from the spread between batches, or between resamples."""
     def __init__(
         self,
         *,
         scans: _builtins.int = ...,
-        mae: _builtins.float = ...,
+        error: _builtins.float = ...,
+        error_variance: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["mae", b"mae", "scans", b"scans"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "error_variance", b"error_variance", "scans", b"scans"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Training: _TypeAlias = Training  # noqa: Y015
 
 @_typing.final
+class Scores(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LABELS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def labels(self) -> _containers.RepeatedCompositeFieldContainer[Global___Score]:
+        """One for each of the plan's labels. Empty where the label has too few people."""
+
+    def __init__(
+        self,
+        *,
+        labels: _abc.Iterable[Global___Score] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["labels", b"labels"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Scores: _TypeAlias = Scores  # noqa: Y015
+
+@_typing.final
 class Score(_message.Message):
-    """Rounded moments of labels and predictions, in the label's units. Sites' scores can be pooled."""
+    """Rounded figures for one label, which can be pooled over sites."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     COUNT_FIELD_NUMBER: _builtins.int
-    MAE_FIELD_NUMBER: _builtins.int
-    BASELINE_MAE_FIELD_NUMBER: _builtins.int
+    ERROR_FIELD_NUMBER: _builtins.int
+    BASELINE_ERROR_FIELD_NUMBER: _builtins.int
     LABEL_MEAN_FIELD_NUMBER: _builtins.int
     PREDICTION_MEAN_FIELD_NUMBER: _builtins.int
     LABEL_VARIANCE_FIELD_NUMBER: _builtins.int
     PREDICTION_VARIANCE_FIELD_NUMBER: _builtins.int
     COVARIANCE_FIELD_NUMBER: _builtins.int
-    mae: _builtins.float
-    baseline_mae: _builtins.float
-    """The error of always guessing LabelScale.mean."""
+    ERROR_VARIANCE_FIELD_NUMBER: _builtins.int
+    DIFFERENCE_VARIANCE_FIELD_NUMBER: _builtins.int
+    CLASSES_FIELD_NUMBER: _builtins.int
+    error: _builtins.float
+    """The mean absolute error of a number, or the cross-entropy of classes."""
+    baseline_error: _builtins.float
+    """The error of always guessing LabelScale.mean, or of giving every class the same chance."""
     label_mean: _builtins.float
+    """The moments of a number. Variances and the covariance divide by the number of scans."""
     prediction_mean: _builtins.float
     label_variance: _builtins.float
-    """Variances and the covariance divide by the number of scans."""
     prediction_variance: _builtins.float
     covariance: _builtins.float
+    error_variance: _builtins.float
+    """Of `error`, with each person as one observation. With resamples, from the spread between them."""
+    difference_variance: _builtins.float
+    """The same, of the difference from the baseline's error in arm 0, and from arm 0's error in any other."""
     @_builtins.property
     def count(self) -> Global___Count: ...
+    @_builtins.property
+    def classes(self) -> _containers.RepeatedCompositeFieldContainer[Global___ClassScore]:
+        """In a test only. Empty if any class has too few people, and more than none."""
+
     def __init__(
         self,
         *,
         count: Global___Count | None = ...,
-        mae: _builtins.float = ...,
-        baseline_mae: _builtins.float = ...,
+        error: _builtins.float = ...,
+        baseline_error: _builtins.float = ...,
         label_mean: _builtins.float = ...,
         prediction_mean: _builtins.float = ...,
         label_variance: _builtins.float = ...,
         prediction_variance: _builtins.float = ...,
         covariance: _builtins.float = ...,
+        error_variance: _builtins.float = ...,
+        difference_variance: _builtins.float = ...,
+        classes: _abc.Iterable[Global___ClassScore] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["count", b"count"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["baseline_mae", b"baseline_mae", "count", b"count", "covariance", b"covariance", "label_mean", b"label_mean", "label_variance", b"label_variance", "mae", b"mae", "prediction_mean", b"prediction_mean", "prediction_variance", b"prediction_variance"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["baseline_error", b"baseline_error", "classes", b"classes", "count", b"count", "covariance", b"covariance", "difference_variance", b"difference_variance", "error", b"error", "error_variance", b"error_variance", "label_mean", b"label_mean", "label_variance", b"label_variance", "prediction_mean", b"prediction_mean", "prediction_variance", b"prediction_variance"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Score: _TypeAlias = Score  # noqa: Y015
+
+@_typing.final
+class ClassScore(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SCANS_FIELD_NUMBER: _builtins.int
+    RECALL_FIELD_NUMBER: _builtins.int
+    AUC_FIELD_NUMBER: _builtins.int
+    MEMBERS_FIELD_NUMBER: _builtins.int
+    OTHERS_FIELD_NUMBER: _builtins.int
+    scans: _builtins.int
+    recall: _builtins.float
+    """The share of them that were given this class."""
+    auc: _builtins.float
+    """Against all other classes. 0 if the site has none of one or the other."""
+    @_builtins.property
+    def members(self) -> _containers.RepeatedCompositeFieldContainer[Global___Band]:
+        """This class's log-odds, in its own scans and in the others. They let the AUC be pooled over sites."""
+
+    @_builtins.property
+    def others(self) -> _containers.RepeatedCompositeFieldContainer[Global___Band]: ...
+    def __init__(
+        self,
+        *,
+        scans: _builtins.int = ...,
+        recall: _builtins.float = ...,
+        auc: _builtins.float = ...,
+        members: _abc.Iterable[Global___Band] | None = ...,
+        others: _abc.Iterable[Global___Band] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["auc", b"auc", "members", b"members", "others", b"others", "recall", b"recall", "scans", b"scans"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ClassScore: _TypeAlias = ClassScore  # noqa: Y015
+
+@_typing.final
+class Band(_message.Message):
+    """Neighbouring values, from at least the site's fewest people."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SCANS_FIELD_NUMBER: _builtins.int
+    MEAN_FIELD_NUMBER: _builtins.int
+    SD_FIELD_NUMBER: _builtins.int
+    scans: _builtins.int
+    mean: _builtins.float
+    sd: _builtins.float
+    def __init__(
+        self,
+        *,
+        scans: _builtins.int = ...,
+        mean: _builtins.float = ...,
+        sd: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["mean", b"mean", "scans", b"scans", "sd", b"sd"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Band: _TypeAlias = Band  # noqa: Y015

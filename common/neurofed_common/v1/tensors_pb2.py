@@ -24,17 +24,21 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19neurofed/v1/tensors.proto\x12\x0bneurofed.v1\"L\n\nTensorSpec\x12\x0c\n\x04name\x18\x01 \x01(\t\x12!\n\x05\x64type\x18\x02 \x01(\x0e\x32\x12.neurofed.v1.Dtype\x12\r\n\x05shape\x18\x03 \x03(\x04\"D\n\x08Manifest\x12(\n\x07tensors\x18\x01 \x03(\x0b\x32\x17.neurofed.v1.TensorSpec\x12\x0e\n\x06\x64igest\x18\x02 \x01(\t*y\n\x05\x44type\x12\x15\n\x11\x44TYPE_UNSPECIFIED\x10\x00\x12\x11\n\rDTYPE_FLOAT16\x10\x01\x12\x11\n\rDTYPE_FLOAT32\x10\x02\x12\x11\n\rDTYPE_FLOAT64\x10\x03\x12\x0f\n\x0b\x44TYPE_INT32\x10\x04\x12\x0f\n\x0b\x44TYPE_INT64\x10\x05\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19neurofed/v1/tensors.proto\x12\x0bneurofed.v1\"L\n\nTensorSpec\x12\x0c\n\x04name\x18\x01 \x01(\t\x12!\n\x05\x64type\x18\x02 \x01(\x0e\x32\x12.neurofed.v1.Dtype\x12\r\n\x05shape\x18\x03 \x03(\x04\"D\n\x08Manifest\x12(\n\x07tensors\x18\x01 \x03(\x0b\x32\x17.neurofed.v1.TensorSpec\x12\x0e\n\x06\x64igest\x18\x02 \x01(\t\"\x95\x01\n\x08\x46ilePart\x12.\n\x06header\x18\x01 \x01(\x0b\x32\x1c.neurofed.v1.FilePart.HeaderH\x00\x12\x0f\n\x05\x63hunk\x18\x02 \x01(\x0cH\x00\x1a@\n\x06Header\x12\r\n\x05notes\x18\x01 \x01(\t\x12\'\n\x08manifest\x18\x02 \x01(\x0b\x32\x15.neurofed.v1.ManifestB\x06\n\x04part*y\n\x05\x44type\x12\x15\n\x11\x44TYPE_UNSPECIFIED\x10\x00\x12\x11\n\rDTYPE_FLOAT16\x10\x01\x12\x11\n\rDTYPE_FLOAT32\x10\x02\x12\x11\n\rDTYPE_FLOAT64\x10\x03\x12\x0f\n\x0b\x44TYPE_INT32\x10\x04\x12\x0f\n\x0b\x44TYPE_INT64\x10\x05\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'neurofed_common.v1.tensors_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_DTYPE']._serialized_start=190
-  _globals['_DTYPE']._serialized_end=311
+  _globals['_DTYPE']._serialized_start=342
+  _globals['_DTYPE']._serialized_end=463
   _globals['_TENSORSPEC']._serialized_start=42
   _globals['_TENSORSPEC']._serialized_end=118
   _globals['_MANIFEST']._serialized_start=120
   _globals['_MANIFEST']._serialized_end=188
+  _globals['_FILEPART']._serialized_start=191
+  _globals['_FILEPART']._serialized_end=340
+  _globals['_FILEPART_HEADER']._serialized_start=268
+  _globals['_FILEPART_HEADER']._serialized_end=332
 # @@protoc_insertion_point(module_scope)

@@ -7,12 +7,13 @@ from neurofed_common.address import Address
 from neurofed_common.errors import NeuroFedError
 from neurofed_common.identity import Role
 from neurofed_common.plan import parse_plan
-from neurofed_common.runs import has_ended
+from neurofed_common.runs import has_ended, rounds_done
 from neurofed_common.text import MAX_YAML_BYTES
-from neurofed_common.transfer import chunks
+from neurofed_common.transfer import ArrivingFiles, file_parts
 from neurofed_common.v1 import control_pb2 as pb
 from neurofed_common.v1.control_pb2_grpc import ControlServiceServicer
-from neurofed_common.v1.run_pb2 import Run
+from neurofed_common.v1.run_pb2 import Fit, Run
+from neurofed_common.weights import Noted
 from neurofed_coordinator.members import DeniedError, Members
 from neurofed_coordinator.run_queue import RunQueue
 from neurofed_coordinator.services.gate import Context, caller
@@ -53,10 +54,19 @@ class ControlService(ControlServiceServicer):
     async def ListSites(self, request: pb.ListSitesRequest, context: Context) -> pb.ListSitesResponse:
         return pb.ListSitesResponse(sites=self._sites.describe())
 
-    async def SubmitRun(self, request: pb.SubmitRunRequest, context: Context) -> pb.SubmitRunResponse:
-        if len(request.plan) > MAX_YAML_BYTES:
+    async def SubmitRun(self, requests: AsyncIterator[pb.SubmitRunRequest], context: Context) -> pb.SubmitRunResponse:
+        first = await anext(aiter(requests), pb.SubmitRunRequest())
+        if len(first.plan) > MAX_YAML_BYTES:
             raise NeuroFedError(f"The plan is larger than the limit of {MAX_YAML_BYTES:,} bytes.")
-        return pb.SubmitRunResponse(run=self._queue.submit(parse_plan(request.plan), caller(context).name))
+        plan = parse_plan(first.plan)
+        arriving = ArrivingFiles(len(plan.files))
+        async for request in requests:
+            arriving.add(request.file)
+        if len(files := arriving.verified()) < len(plan.files):
+            raise NeuroFedError(f"The plan names {plan.files[len(files)]}, which did not come with it.")
+        for file in files:
+            file.tensors.require_finite()
+        return pb.SubmitRunResponse(run=self._queue.submit(plan, caller(context).name, first, files))
 
     async def ListRuns(self, request: pb.ListRunsRequest, context: Context) -> pb.ListRunsResponse:
         return pb.ListRunsResponse(
@@ -66,8 +76,7 @@ class ControlService(ControlServiceServicer):
                     name=run.name,
                     submitter=run.submitter,
                     status=run.status,
-                    planned_rounds=run.planned_rounds,
-                    finished_rounds=run.finished_rounds,
+                    fits=[Fit(planned_rounds=run.fits[0].planned_rounds, finished_rounds=run.fits[0].finished_rounds)],
                     submitted_at=run.submitted_at,
                 )
                 for run in self._queue.store.runs()
@@ -88,7 +97,7 @@ class ControlService(ControlServiceServicer):
             if news != previous:
                 yield news
             sent, previous = sent + len(news.rounds), news
-            if sent >= run.finished_rounds:
+            if sent >= rounds_done(run):
                 if has_ended(run):
                     return
                 await asyncio.sleep(_WATCH_SECONDS)
@@ -103,12 +112,12 @@ class ControlService(ControlServiceServicer):
     async def FetchRun(self, request: pb.FetchRunRequest, context: Context) -> AsyncIterator[pb.FetchRunResponse]:
         # All is read before the first yield, since training may go on and delete this checkpoint.
         run = self._own_run(request.run, context)
-        rounds = self._queue.store.rounds(run.id)
-        model = self._queue.store.load_checkpoint(run.id, run.best_round) if rounds else None
+        store, files = self._queue.store, []
+        if rounds := store.rounds(run.id):
+            files = [store.load_attachment(run.id, index) for index in range(run.attachments)]
+            files.append(Noted(store.load_checkpoint(run.id, 0, run.fits[0].best_round), {}))
         yield pb.FetchRunResponse(run=run)
         for finished in rounds:
             yield pb.FetchRunResponse(round=finished)
-        if model:
-            yield pb.FetchRunResponse(model=model.manifest)
-            for _, chunk in chunks(model.payload):
-                yield pb.FetchRunResponse(chunk=chunk)
+        for part in file_parts(files):
+            yield pb.FetchRunResponse(file=part)

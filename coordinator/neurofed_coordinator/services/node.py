@@ -23,7 +23,7 @@ class NodeService(NodeServiceServicer):
     def _open_step(self, site: str, step_id: str | None = None) -> Step | None:
         """The step that waits for this site, if there is one and it is the one meant."""
         step = self._queue.step
-        return step if step and site in step.waiting_for and step_id in (None, step.id) else None
+        return step if step and site in step.waiting_for and step_id in (None, step.id(site)) else None
 
     async def Attend(
         self, requests: AsyncIterator[pb.AttendRequest], context: Context
@@ -38,8 +38,8 @@ class NodeService(NodeServiceServicer):
                     attendance.news.clear()
                     federation, step = self._queue.federation, self._open_step(site)
                     yield pb.AttendResponse(
-                        run_id=federation.run.id if federation and site in federation.run.sites else "",
-                        assignment=step.assignment if step else None,
+                        run_id=federation.run.id if federation and site in federation.members else "",
+                        assignment=step.assignment(site) if step else None,
                     )
                     await attendance.news.wait()
             finally:

@@ -1,36 +1,57 @@
-"""Resampling a scan to the plan's grid."""
+"""Bringing a scan to a grid."""
 
 import numpy as np
-from nibabel.affines import voxel_sizes
-from numpy.typing import NDArray
+from nibabel.affines import apply_affine, from_matvec, voxel_sizes
+from numpy.typing import ArrayLike, NDArray
 from scipy import ndimage
 
-from neurofed_common.plan import Input
-from neurofed_node.anatomy.volume import UnusableScanError, Volume
+from neurofed_common.grid import Grid
+from neurofed_node.anatomy.volume import Affine, UnusableScanError, Volume, Voxels
 
-METHOD = 1  # changes whenever the same scan would give another tensor, so that caches start afresh
+MNI_CENTRE_MM = (0, -17, 5)  # of the box round the template's brain
 _FWHM_PER_SIGMA = 2.355
-_HEAD_MM = (40, 1000)  # a field of view outside this range means that the header's units are wrong
 
 
-def to_grid(volume: Volume, grid: Input) -> NDArray[np.float16]:
-    """RAS axes, the grid's voxel size and shape, the head in the middle, and z-scored intensities."""
-    data, sizes = volume.data, voxel_sizes(volume.affine)
-    if not _HEAD_MM[0] <= (extent := float((sizes * data.shape).max())) <= _HEAD_MM[1]:
-        raise UnusableScanError(f"its header says that it spans {extent:g} mm, which no head scan does")
-    # Smoothing up to the new voxel's width keeps fine detail from aliasing into the coarse grid.
-    sigma = np.sqrt(np.maximum((grid.voxel_mm / sizes) ** 2 - 1, 0)) / _FWHM_PER_SIGMA
-    smooth = ndimage.gaussian_filter(data, sigma, truncate=3)
+def affine_of(grid: Grid, centre_mm: ArrayLike = MNI_CENTRE_MM) -> Affine:
+    corner = np.asarray(centre_mm) - grid.voxel_mm * (np.array(grid.shape) - 1) / 2
+    return np.asarray(from_matvec(np.eye(3) * grid.voxel_mm, corner))
 
-    head = data > data[data > 0].mean() / 2
+
+def resample(volume: Volume, affine: Affine, grid: Grid) -> Voxels:
+    """One linear interpolation. `affine` maps the grid's voxels to the volume's millimetres."""
+    # Smoothing up to the new voxel's width keeps fine detail from aliasing into a coarser grid.
+    sigma = np.sqrt(np.maximum((grid.voxel_mm / voxel_sizes(volume.affine)) ** 2 - 1, 0)) / _FWHM_PER_SIGMA
+    smooth = ndimage.gaussian_filter(volume.data, sigma, truncate=3)
+    to_source = np.linalg.inv(volume.affine) @ affine
+    return ndimage.affine_transform(smooth, to_source, output_shape=grid.shape, order=1, mode="grid-constant")
+
+
+def centred(volume: Volume, grid: Grid) -> Affine:
+    """The grid's place with the head in its middle."""
+    head = volume.data > volume.data[volume.data > 0].mean() / 2
     profiles = head.sum((1, 2)), head.sum((0, 2)), head.sum((0, 1))
-    centre = np.array([np.average(np.arange(len(profile)), weights=profile) for profile in profiles])
-    to_source = np.linalg.inv(volume.affine[:3, :3]) * grid.voxel_mm
+    centre = [np.average(np.arange(len(profile)), weights=profile) for profile in profiles]
+    affine = affine_of(grid, apply_affine(volume.affine, centre))
     # A whole number of voxels, so that a scan already on the grid is moved but not blurred.
-    offset = np.round(centre - to_source @ ((np.array(grid.shape) - 1) / 2))
-    resampled = ndimage.affine_transform(smooth, to_source, offset, grid.shape, order=1, mode="grid-constant")
+    corner = np.round(apply_affine(np.linalg.inv(volume.affine), affine[:3, 3]))
+    affine[:3, 3] = apply_affine(volume.affine, corner)
+    return affine
 
-    spread = resampled.std(dtype=np.float64)
+
+def coarsen(data: Voxels, source: Grid, target: Grid) -> Voxels:
+    """Between grids with one centre. Each new voxel is the mean of the volume that it covers."""
+    if source == target:
+        return data
+    for old_side, new_side in zip(source.shape, target.shape, strict=True):
+        old = (np.arange(old_side + 1) - old_side / 2) * source.voxel_mm
+        new = (np.arange(new_side + 1) - new_side / 2) * target.voxel_mm
+        overlap = np.minimum.outer(old[1:], new[1:]) - np.maximum.outer(old[:-1], new[:-1])
+        data = np.tensordot(data, (overlap.clip(0) / target.voxel_mm).astype(np.float32), (0, 0))
+    return data
+
+
+def z_scored(data: Voxels) -> NDArray[np.float16]:
+    spread = data.std(dtype=np.float64)
     if not spread:
         raise UnusableScanError("it is blank on the plan's grid")
-    return np.asarray((resampled - resampled.mean(dtype=np.float64)) / spread, np.float16)
+    return np.asarray((data - data.mean(dtype=np.float64)) / spread, np.float16)

@@ -1,12 +1,17 @@
 """Reading one NIfTI scan, or saying why it cannot be used."""
 
 import math
+import os
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import nibabel as nib
 import numpy as np
+from nibabel.affines import voxel_sizes
+from nibabel.arrayproxy import ArrayProxy
 from nibabel.filebasedimages import ImageFileError
 from nibabel.spatialimages import HeaderDataError
 from numpy.typing import NDArray
@@ -15,7 +20,13 @@ from neurofed_common.errors import NeuroFedError
 
 MAX_VOXELS = 2**28  # a head at 0.4 mm
 _MAX_NON_FINITE_SHARE = 0.95  # some tools write NaN all round the brain
+_BLANK_COMPRESSION = 150  # gzip shrinks a constant image at least 200 times, and a stripped brain 60 at most
+_SAMPLE_BYTES = 2**16
 _MM_PER_UNIT = {"meter": 1000.0, "micron": 0.001}
+_HEAD_MM = (40, 1000)  # a field of view outside this range means that the header's units are wrong
+
+Voxels = NDArray[np.float32]
+Affine = NDArray[np.float64]
 
 
 class UnusableScanError(NeuroFedError):
@@ -25,11 +36,16 @@ class UnusableScanError(NeuroFedError):
 class Volume(NamedTuple):
     """Intensities with axes closest to RAS, and background at zero. The affine maps voxels to millimetres."""
 
-    data: NDArray[np.float32]
-    affine: NDArray[np.float64]
+    data: Voxels
+    affine: Affine
+    note: str | None = None  # what was mended in reading it
+
+    @property
+    def voxel_ml(self) -> float:
+        return float(abs(np.linalg.det(self.affine))) / 1000
 
 
-def _affine(image: nib.Nifti1Image) -> NDArray[np.float64]:
+def _affine(image: nib.Nifti1Image) -> Affine:
     forms = [form for form, code in (image.get_sform(coded=True), image.get_qform(coded=True)) if code]
     forms = [form for form in forms if np.isfinite(form).all() and np.linalg.det(form)]
     if not forms:
@@ -40,7 +56,9 @@ def _affine(image: nib.Nifti1Image) -> NDArray[np.float64]:
     return np.asarray(np.diag([scale, scale, scale, 1.0]) @ forms[0])
 
 
-def read_volume(path: Path) -> Volume:
+@contextmanager
+def _opened(path: Path) -> Iterator[tuple[nib.Nifti1Image, Affine]]:
+    """Checks all that the header can tell, before any voxel is decoded."""
     if not path.exists():
         raise UnusableScanError(f"{path.name} is a link to nothing. If this is a DataLad dataset, run `datalad get`")
     try:
@@ -52,10 +70,31 @@ def read_volume(path: Path) -> Volume:
         if math.prod(image.shape) > MAX_VOXELS:
             raise UnusableScanError(f"its shape is {image.shape}, over the limit of {MAX_VOXELS:,} voxels")
         affine = _affine(image)
-        stored = image.get_fdata(dtype=np.float32).reshape(image.shape[:3])
+        if not _HEAD_MM[0] <= (extent := float((voxel_sizes(affine) * image.shape[:3]).max())) <= _HEAD_MM[1]:
+            raise UnusableScanError(f"its header says that it spans {extent:g} mm, which no head scan does")
+        yield image, affine
     except (OSError, EOFError, ValueError, TypeError, KeyError, zlib.error, ImageFileError, HeaderDataError) as error:
         raise UnusableScanError(f"{path.name} is truncated or unreadable ({str(error).splitlines()[0]})") from None
 
+
+def glance_at(path: Path) -> None:
+    """Raises nearly all that `read_volume` would, in a millisecond: only a file that looks cut or blank is decoded."""
+    with _opened(path) as (image, _), path.open("rb") as file:
+        size, voxel_bytes = path.stat().st_size, math.prod(image.shape) * image.get_data_dtype().itemsize
+        whole = cast(ArrayProxy, image.dataobj).offset + voxel_bytes
+        if path.suffix == ".gz":  # which ends with its decoded size
+            file.seek(-4, os.SEEK_END)
+            sound = int.from_bytes(file.read(), "little") == whole % 2**32 and size > whole / _BLANK_COMPRESSION
+        else:
+            file.seek(whole - voxel_bytes // 2)
+            sound = size >= whole and len(set(file.read(_SAMPLE_BYTES))) > 8
+    if not sound:
+        read_volume(path)
+
+
+def read_volume(path: Path) -> Volume:
+    with _opened(path) as (image, affine):
+        stored = image.get_fdata(dtype=np.float32).reshape(image.shape[:3])
     orientation = nib.orientations.io_orientation(affine)
     affine = affine @ nib.orientations.inv_ornt_aff(orientation, stored.shape)
     data = np.array(nib.orientations.apply_orientation(stored, orientation), np.float32, order="C")
@@ -67,4 +106,5 @@ def read_volume(path: Path) -> Volume:
     data[~known] = 0
     if not (data > 0).any():
         raise UnusableScanError("it is blank")
-    return Volume(data, affine)
+    unknown = known.size - np.count_nonzero(known)
+    return Volume(data, affine, f"{unknown:,} NaN or infinite voxels count as background" if unknown else None)

@@ -1,77 +1,97 @@
-"""Finding the scans in a BIDS folder."""
+"""The files of a BIDS folder: their names, their sidecars, and the choice among several."""
 
 import json
-import logging
 import os
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from bids.layout import Config, parse_file_entities
+from bids.layout import Entity, parse_file_entities
 
-from neurofed_common.errors import NeuroFedError, SiteError
-from neurofed_common.text import read_text
-from neurofed_common.v1.task_pb2 import FAILURE_SCANS_UNREADABLE
+from neurofed_common.errors import NeuroFedError
+from neurofed_common.text import read_text, suggest
 
-log = logging.getLogger(__name__)
+Selection = Mapping[str, str]  # a value for each entity that is chosen, as in {"acq": "mprage"}
 
-SYNTHETIC_KEYWORD = "synthetic"
+NATIVE = "native"  # stands for an entity that a name lacks, such as the space of a raw scan
+# By the keys that people see in names. pybids' own lists lack `stat` and `meas`, and call the others something else.
+_KEYS = "ses task acq ce rec dir run echo part space res desc atlas seg stat meas".split()  # noqa: SIM905
+_ENTITIES = [Entity(key, f"_{key}-([^_.]+)") for key in _KEYS]
 _MAX_SIDECAR_BYTES = 16 * 2**20
 
 
 class Scan(NamedTuple):
+    """One session of one person."""
+
     person: str  # as in the folder's name: sub-01
-    session: str | None  # ses-1
-    path: Path
+    session: str | None = None  # ses-1
 
     def __str__(self) -> str:
         return f"{self.person} {self.session}" if self.session else self.person
 
+    @property
+    def stem(self) -> str:
+        return "_".join(filter(None, self))
 
-def _candidates(root: Path, suffix: str) -> Iterator[Scan]:
-    # Only these folders are listed. An index of the whole dataset would crawl sourcedata/, and
-    # stop at one malformed sidecar.
-    for person in sorted(root.glob("sub-*")):
-        if person.is_dir() and not os.access(person, os.R_OK | os.X_OK):
-            log.warning("Skipped %s: this user may not read its folder.", person.name)
-            continue
-        for anat in (person / "anat", *sorted(person.glob("ses-*/anat"))):
-            session = None if anat.parent == person else anat.parent.name
-            for path in sorted(anat.glob(f"sub-*_{suffix}.nii*")):
-                if path.name.endswith((".nii", ".nii.gz")):
-                    yield Scan(person.name, session, path)
+    def folder(self, root: Path, datatype: str) -> Path:
+        return root.joinpath(*filter(None, self), datatype)
 
 
-def find_scans(root: Path, suffix: str = "T1w") -> list[Scan]:
-    """One scan for each session: of several, the one with the fewest entities in its name, then the first by name."""
-    if not root.is_dir() or not os.access(root, os.R_OK | os.X_OK):
-        raise SiteError(FAILURE_SCANS_UNREADABLE, f"{root} is not a folder that this user can read. Check the path.")
-    known = Config.load("bids").entities | Config.load("derivatives").entities
-    by_space: defaultdict[str | None, list[Scan]] = defaultdict(list)
-    for scan in _candidates(root, suffix):
-        entities = parse_file_entities(scan.path.name, [known["space"], known["part"]])
-        if entities.get("part", "mag") == "mag":
-            by_space[entities.get("space")].append(scan)
-    if not by_space:
-        raise SiteError(
-            FAILURE_SCANS_UNREADABLE,
-            f"{root} has no {suffix} scans. "
-            f"Give the top of a BIDS folder, which holds sub-01/anat/sub-01_{suffix}.nii.gz.",
-        )
-    if None not in by_space and len(by_space) > 1:
-        spaces = ", ".join(sorted(map(str, by_space)))
-        raise SiteError(
-            FAILURE_SCANS_UNREADABLE, f"{root} has scans in several spaces ({spaces}). Give a folder with one."
-        )
-    # Native and template space are never mixed.
-    used = by_space.get(None) or next(iter(by_space.values()))
-    chosen: dict[tuple[str, str | None], Scan] = {}
-    for scan in sorted(used, key=lambda scan: (scan.path.name.count("_"), scan.path.name)):
-        chosen.setdefault((scan.person, scan.session), scan)
-    for person in sorted({scan.person for scans in by_space.values() for scan in scans} - {key[0] for key in chosen}):
-        log.warning("Skipped %s: the only scan is in a template's space, and the others are native.", person)
-    return sorted(chosen.values(), key=str)
+def entities(path: Path) -> dict[str, str]:
+    """The `key-value` pairs in a file's name."""
+    return dict(parse_file_entities(path.name, _ENTITIES))
+
+
+def suffix(path: Path) -> str:
+    return path.name.rpartition("_")[2].partition(".")[0]
+
+
+def parse_selection(text: str) -> dict[str, str]:
+    """From `acq=mprage,run=2`. `acq-mprage` means the same."""
+    selection = {}
+    for pair in filter(str.strip, text.split(",")):
+        key, _, value = (part.strip() for part in (pair if "=" in pair else pair.replace("-", "=", 1)).partition("="))
+        if key not in (known := (*_KEYS, "derivative")):
+            raise NeuroFedError(f'--select has no "{key}". {suggest(key, known)}')
+        if not value:
+            raise NeuroFedError(f"--select needs a value for {key}, as in --select acq=mprage,run=2.")
+        selection[key] = value.removeprefix(f"{key}-")
+    return selection
+
+
+def mismatches(path: Path, selection: Selection) -> int:
+    return sum(entities(path).get(key, NATIVE).lstrip("0") != wanted.lstrip("0") for key, wanted in selection.items())
+
+
+def preferred(paths: Iterable[Path], selection: Selection) -> Path:
+    """The nearest to the selection, then the one with the fewest entities in its name, then the lowest run."""
+
+    def rank(path: Path) -> tuple[int, int, str, str]:
+        return mismatches(path, selection), path.name.count("_"), entities(path).get("run", "").zfill(9), path.name
+
+    return min(paths, key=rank)
+
+
+def _listed(folder: Path, prefix: str) -> list[Path]:
+    try:
+        return [folder / name for name in sorted(os.listdir(folder)) if name.startswith(prefix)]  # noqa: PTH208
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def people(root: Path) -> list[Path]:
+    return [path for path in _listed(root, "sub-") if path.is_dir()]
+
+
+def files_of(person: Path, datatypes: Iterable[str]) -> Iterator[tuple[Scan, list[Path]]]:
+    """Each session's files in these subfolders, with any dangling links.
+
+    Only they are listed. An index of the whole dataset would crawl sourcedata/, and stop at one malformed sidecar.
+    """
+    for session in (None, *(path.name for path in _listed(person, "ses-"))):
+        scan = Scan(person.name, session)
+        if files := [path for name in datatypes for path in _listed(scan.folder(person.parent, name), "sub-")]:
+            yield scan, files
 
 
 def read_sidecar(path: Path) -> dict[str, Any]:
@@ -83,12 +103,3 @@ def read_sidecar(path: Path) -> dict[str, Any]:
     except json.JSONDecodeError as error:
         raise NeuroFedError(f"{path}, line {error.lineno} is not valid JSON: {error.msg}. Correct it.") from None
     return content if isinstance(content, dict) else {}
-
-
-def is_synthetic(root: Path) -> bool:
-    """Whether the dataset's description has the keyword that the demo cohort carries."""
-    try:
-        keywords = read_sidecar(root / "dataset_description.json").get("Keywords")
-    except NeuroFedError:
-        return False
-    return isinstance(keywords, list) and SYNTHETIC_KEYWORD in keywords

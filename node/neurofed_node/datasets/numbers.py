@@ -19,6 +19,10 @@ def is_missing(cell: str) -> bool:
     return cell.casefold() in _MISSING
 
 
+def are_mostly_numbers(cells: Collection[str]) -> bool:
+    return sum(bool(re.match(r"[+−-]?[.,]?\d", cell)) for cell in cells) > len(cells) / 2
+
+
 def _is_ambiguous(cell: str, mark: str) -> bool:
     return bool(re.fullmatch(rf"[+-]?[1-9]\d{{0,2}}[{mark}]\d{{3}}", cell))
 

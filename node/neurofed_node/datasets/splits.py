@@ -24,7 +24,9 @@ class _Record(BaseModel):
     people: dict[str, Part] = {}
 
 
-def split(people: Collection[str], path: Path, min_subjects: int, seed: int | None = None) -> dict[str, Part]:
+def split(
+    people: Collection[str], path: Path, min_subjects: int, seed: int | None = None, *, record_it: bool = True
+) -> dict[str, Part]:
     """Each person's part. It depends on the secret and the person, not on the plan or on who else is there.
 
     One exception: where chance leaves too few validation people to release a score, the next in line
@@ -54,6 +56,6 @@ def split(people: Collection[str], path: Path, min_subjects: int, seed: int | No
     if short > 0 and parts.count("train") - short >= 2 * min_subjects:
         for person in [person for person in newcomers if record.people[person] == "train"][:short]:
             record.people[person] = "validation"
-    if newcomers:
+    if newcomers and record_it:
         write_private(path, record.model_dump_json(indent=1).encode())
     return {person: record.people[person] for person in people}

@@ -12,25 +12,25 @@ from torch import Tensor
 
 _BATCHES_AHEAD = 2
 _LOG_GAMMA = 0.15  # exponents from 0.86 to 1.16
-_VOLUME = (1, 2, 3, 4)
+_VOLUME = (2, 3, 4)
 
 
-def shuffled(count: int, batch_size: int, rng: np.random.Generator) -> NDArray[np.int64]:
-    """One epoch as rows of indices, all of one length. A few scans come twice to fill the last row.
+def epoch(count: int, batch_size: int, rng: np.random.Generator | None) -> NDArray[np.int64]:
+    """Rows of indices, all of one length, shuffled by `rng`. A few scans come twice to fill the last row.
 
     A small last batch would upset BatchNorm, and a CUDA graph needs one shape.
     """
     steps = math.ceil(count / batch_size)
-    return np.resize(rng.permutation(count), (steps, max(2, math.ceil(count / steps))))
+    return np.resize(rng.permutation(count) if rng else np.arange(count), (steps, max(2, math.ceil(count / steps))))
 
 
 def load(batches: Iterable[Sequence[Path]], device: torch.device) -> Iterator[Tensor]:
-    """Float32 batches (N, 1, X, Y, Z). Nothing waits for the GPU, so the next is read while it works."""
+    """Float32 batches (N, channels, X, Y, Z). Nothing waits for the GPU, so the next is read while it works."""
     on_gpu, copies = device.type == "cuda", deque[torch.cuda.Event]()
     for paths in batches:
         volumes = [np.load(path, mmap_mode="r") for path in paths]
-        host = torch.empty((len(paths), 1, *volumes[0].shape), dtype=torch.float16, pin_memory=on_gpu)
-        np.stack(volumes, out=host.numpy()[:, 0])
+        host = torch.empty((len(paths), *volumes[0].shape), dtype=torch.float16, pin_memory=on_gpu)
+        np.stack(volumes, out=host.numpy())
         batch = host.to(device, non_blocking=True).float()
         if on_gpu:
             copies.append(torch.cuda.current_stream().record_event())

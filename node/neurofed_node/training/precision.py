@@ -8,6 +8,8 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
+from neurofed_node.models.parts import head_name
+
 _THIN = 2  # voxels
 
 
@@ -37,35 +39,39 @@ class Compute:
         # Its cache of cast weights would go stale inside a CUDA graph.
         return torch.autocast(self.device.type, self.half, enabled=self.half is not None, cache_enabled=False)
 
-    def adapt(self, network: nn.Module) -> nn.Module:
+    def adapt(self, network: nn.Module, relayout: bool = True) -> nn.Module:
         """Move a network here and make it fast. Its weights keep their names, shapes and dtype."""
-        network.to(self.device, memory_format=torch.channels_last_3d)  # type: ignore[call-overload]
+        network.to(self.device)
         convolutions = [layer for layer in network.modules() if isinstance(layer, nn.Conv3d)]
-        # Two kinds of layer fall back to channels-first, and would take all that follow with them: the
-        # stem, since with one channel both layouts look alike, and 3D average pooling.
-        pools = [layer for layer in network.modules() if isinstance(layer, nn.AvgPool3d | nn.AdaptiveAvgPool3d)]
-        for layer in (convolutions[0], *pools):
-            layer.register_forward_hook(_stay_channels_last)
-        stem = convolutions[0]
-        if self.on_gpu and (stem.kernel_size, stem.stride, stem.padding) == ((7, 7, 7), (2, 2, 2), (3, 3, 3)):
-            stem.forward = partial(folded_stem, stem)  # type: ignore[method-assign]
-        if not self.on_gpu:
-            for layer in convolutions:
-                if (layer.kernel_size, layer.stride, layer.padding, layer.groups) == (
-                    (1, 1, 1),
-                    (1, 1, 1),
-                    (0, 0, 0),
-                    1,
-                ):
-                    layer.forward = partial(_pointwise, layer)  # type: ignore[method-assign]
+        if relayout and convolutions:
+            self._go_channels_last(network, convolutions)
         if self.half:
             # Half precision would round a predicted age to a third of a year.
-            _in_float32([layer for layer in network.modules() if isinstance(layer, nn.Linear)][-1], lambda _: True)
+            _in_float32(network.get_submodule(head_name(network)), lambda _: True)
         if self.half and not self.on_gpu:
             # On thin feature maps, the CPU's bfloat16 convolution returns garbage weight gradients.
             for layer in convolutions:
                 _in_float32(layer, lambda features: min(features.shape[2:]) <= _THIN)
         return network
+
+    def _go_channels_last(self, network: nn.Module, convolutions: list[nn.Conv3d]) -> None:
+        network.to(memory_format=torch.channels_last_3d)  # type: ignore[call-overload]
+        # Two kinds of layer fall back to channels-first, and would take all that follow with them: the
+        # stem, since with one channel both layouts look alike, and 3D average pooling.
+        pools = [layer for layer in network.modules() if isinstance(layer, nn.AvgPool3d | nn.AdaptiveAvgPool3d)]
+        for layer in (convolutions[0], *pools):
+            layer.register_forward_hook(_stay_channels_last)
+        if self.on_gpu and _geometry(stem := convolutions[0]) == (7, 2, 3):
+            stem.forward = partial(folded_stem, stem)  # type: ignore[method-assign]
+        for layer in convolutions:
+            if not self.on_gpu and _geometry(layer) == (1, 1, 0):
+                layer.forward = partial(_pointwise, layer)  # type: ignore[method-assign]
+
+
+def _geometry(layer: nn.Conv3d) -> tuple[object, ...] | None:
+    """The kernel, stride and padding, if each is the same along every axis and the layer has no groups."""
+    along_axes = set(zip(layer.kernel_size, layer.stride, layer.padding, strict=False))
+    return along_axes.pop() if len(along_axes) == 1 and layer.groups == 1 else None
 
 
 def _channels_last(features: Tensor) -> Tensor:

@@ -6,32 +6,35 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from neurofed_common.plan import Plan
 from neurofed_common.tensors import Tensors
+from neurofed_node.models.parts import Standardise
+from neurofed_node.outputs import Floats, Targets, spans
 from neurofed_node.training import batches, graph
 from neurofed_node.training.exchange import from_torch, into_torch
+from neurofed_node.training.learner import Progress
 from neurofed_node.training.precision import Compute
-from neurofed_node.training.predictor import Predictor, Progress
+from neurofed_node.training.predictor import Predictor
 
 _SHIFT_MM = 4
 _STATISTICS_BATCHES = 4
 # A CPU gains no speed from more at once, and DenseNet121 needs about 5 GB for these: four scans of 130³.
 _CPU_VOXELS = 9_000_000
+_GRAPHED = ("densenet", "sfcn")  # the networks that are known to replay well
 
 
 class Trainer(Predictor):
-    """AdamW on the absolute error. Its moments carry over from round to round, and never leave the site."""
+    """AdamW. Its moments carry over from round to round, and never leave the site."""
 
     def __init__(self, plan: Plan, compute: Compute | None = None) -> None:
         super().__init__(plan, compute)
         device = self.compute.device
-        self._optimiser = torch.optim.AdamW(
-            self.network.parameters(), weight_decay=plan.training.weight_decay, fused=True
-        )
+        parameters = {name: weight for name, weight in self.trained.named_parameters() if weight.requires_grad}
+        self._optimiser = torch.optim.AdamW(parameters.values(), weight_decay=plan.training.weight_decay, fused=True)
         self._moments: dict[str, Tensor] = {}
-        for name, parameter in self.network.named_parameters():
+        for name, parameter in parameters.items():
             # Made here, not at the first step, so that saved moments have somewhere to go.
             state = self._optimiser.state[parameter] = {
                 "step": torch.zeros((), device=device),
@@ -41,8 +44,11 @@ class Trainer(Predictor):
             self._moments |= {f"{name}.{kind}": moment for kind, moment in state.items()}
         # float16 would lose small gradients unless the loss is scaled.
         self._scaler = torch.amp.GradScaler(device.type, init_scale=2.0**10, enabled=self.compute.half == torch.float16)
-        self._batch_norms = [layer for layer in self.network.modules() if isinstance(layer, torch.nn.BatchNorm3d)]
+        layers = list(self.trained.modules())
+        self._batch_norms = [layer for layer in layers if isinstance(layer, nn.BatchNorm1d | nn.BatchNorm3d)]
+        self._standardisers = [layer for layer in layers if isinstance(layer, Standardise)]
         self._graphs: dict[torch.Size, graph.Backward] = {}
+        self._spans = list(spans(plan.labels))
 
     def moments(self) -> Tensors:
         return from_torch(self._moments, self.compute.device)
@@ -50,54 +56,80 @@ class Trainer(Predictor):
     def load_moments(self, moments: Tensors) -> None:
         into_torch(moments, self._moments, self.compute.device)
 
+    def forget_moments(self) -> None:
+        for moment in self._moments.values():
+            moment.zero_()
+
+    def _loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """Summed over scans. `targets` is (N, labels, 2): each value, and its weight."""
+        values, weights = targets.unbind(2)
+        if not self.plan.classes:
+            return ((outputs - values).abs() * weights).mean(1).sum()
+        losses = [
+            nn.functional.cross_entropy(outputs[:, span], value.long(), reduction="none")
+            if span.stop - span.start > 1
+            else (outputs[:, span.start] - value).abs()
+            for span, value in zip(self._spans, values.unbind(1), strict=True)
+        ]
+        return (torch.stack(losses, 1) * weights).mean(1).sum()
+
     def _backward(self, scans: Tensor, targets: Tensor) -> Tensor:
-        self.network.zero_grad()
+        self.trained.zero_grad()
         pieces = 1 if self.compute.on_gpu else min(math.ceil(scans.numel() / _CPU_VOXELS), max(1, len(scans) // 2))
         losses = []
         for piece, wanted in zip(scans.tensor_split(pieces), targets.tensor_split(pieces), strict=True):
             with self.compute.autocast():
-                loss = (self.network(piece)[:, 0] - wanted).abs().sum() / len(scans)
+                loss = self._loss(self.trained(piece).flatten(1), wanted) / len(scans)
             self._scaler.scale(loss).backward()
             losses.append(loss.detach())
         return torch.stack(losses).sum()
 
     def gradients(self, scans: Tensor, targets: Tensor) -> Tensor:
         """Set every parameter's gradient for one batch, and return its loss."""
-        if not self.compute.on_gpu:
+        if not self.compute.on_gpu or self.encode or not self.plan.model.startswith(_GRAPHED):
             return self._backward(scans, targets)
         if scans.shape not in self._graphs:
             # Only the newest graph writes to the gradients that the optimiser reads.
-            self._graphs = {scans.shape: graph.record(self._backward, self.network, scans, targets)}
+            self._graphs = {scans.shape: graph.record(self._backward, self.trained, scans, targets)}
         return self._graphs[scans.shape](scans, targets)
 
-    def train(
-        self, volumes: Sequence[Path], targets: Sequence[float], number: int, learning_rate: float, progress: Progress
-    ) -> float:
-        """Train round `number` on standardised targets, and return the mean loss."""
+    def train(self, inputs: Sequence[Path], targets: Targets, number: int, rate: float, progress: Progress) -> Floats:
         recipe, device = self.plan.training, self.compute.device
         rng = np.random.default_rng([self.plan.seed, number])  # by round, so that a restart repeats it
-        order = np.concatenate([batches.shuffled(len(volumes), recipe.batch_size, rng) for _ in range(recipe.epochs)])
-        groups = [[volumes[index] for index in row] for row in order]
-        wanted = torch.tensor(np.asarray(targets)[order], dtype=torch.float32, device=device)
+        shuffling = rng if recipe.shuffle else None
+        order = np.concatenate([batches.epoch(len(inputs), recipe.batch_size, shuffling) for _ in range(recipe.epochs)])
+        groups = [[inputs[index] for index in row] for row in order]
+        wanted = torch.tensor(np.stack(targets, -1)[order], dtype=torch.float32, device=device)
         reach = max(1, round(_SHIFT_MM / self.plan.input.voxel_mm))
-        self._optimiser.param_groups[0]["lr"] = learning_rate
-        self.network.train()
-        total = torch.zeros((), device=device)  # read once, at the end, so that no step waits for the GPU
-        for step, scans in enumerate(batches.load(groups, device)):
-            total += self.gradients(batches.augment(scans, reach, rng) if recipe.augment else scans, wanted[step])
+        augmenting = recipe.augment and not self.encode
+        self._optimiser.param_groups[0]["lr"] = rate
+        self._measure_features(inputs, [layer for layer in self._standardisers if not layer.is_measured])
+        losses = torch.zeros(len(order), device=device)  # read once, at the end, so that no step waits for the GPU
+        torch.manual_seed(int(rng.spawn(1)[0].integers(2**63)))  # for dropout
+        self.trained.train()
+        for step, batch in enumerate(self.inputs(groups)):
+            losses[step] = self.gradients(batches.augment(batch, reach, rng) if augmenting else batch, wanted[step])
             self._scaler.step(self._optimiser)
             self._scaler.update()
             progress((step + 1) / len(order))
-        self._measure_batch_statistics(groups[: min(_STATISTICS_BATCHES, len(order) // recipe.epochs)])
-        return total.item() / len(order)
+        self.trained.eval()
+        self._measure_features(inputs, self._standardisers)
+        if recipe.batch_statistics == "measured" and self._batch_norms:
+            self._measure_batch_statistics(groups[: min(_STATISTICS_BATCHES, len(order) // recipe.epochs)])
+        return losses.double().cpu().numpy()
+
+    def _measure_features(self, inputs: Sequence[Path], layers: Sequence[Standardise]) -> None:
+        """Each site sends its own statistics, so the average that comes back is the federation's."""
+        for layer in layers:
+            layer.measure(next(self.inputs([inputs])))
 
     def _measure_batch_statistics(self, groups: Sequence[Sequence[Path]]) -> None:
         """BatchNorm's running averages describe earlier weights, which can shift every predicted age by decades.
 
-        So they are measured afresh with the weights that are sent, in float32 as predictions are.
+        So they are measured afresh with the weights that are sent, in float32 and without dropout, as predictions are.
         """
         with torch.no_grad():
-            for done, scans in enumerate(batches.load(groups, self.compute.device)):
+            for done, batch in enumerate(self.inputs(groups)):
                 for layer in self._batch_norms:
-                    layer.momentum = 1 / (done + 1)
-                self.network(scans)
+                    layer.train().momentum = 1 / (done + 1)
+                self.trained(batch)

@@ -25,6 +25,7 @@ class Job:
     model: Tensors | None
     folder: Path  # for whatever must outlive the process until the run ends
     progress: Callable[[float], None]
+    run_id: str = ""
 
 
 class Performer(Protocol):

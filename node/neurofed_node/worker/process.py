@@ -11,13 +11,10 @@ from contextlib import suppress
 
 from google.protobuf.message import Message
 
-from neurofed_common.errors import NeuroFedError, SiteError
 from neurofed_common.logs import configure_logs
-from neurofed_common.plan import parse_plan
 from neurofed_common.tensors import Layout, Tensors
-from neurofed_common.v1 import node_pb2
 from neurofed_common.v1.node_pb2 import AttendResponse, DeliverRequest, Heartbeat
-from neurofed_common.v1.task_pb2 import FAILURE_PLAN_NOT_UNDERSTOOD
+from neurofed_node.policy import plan_of
 from neurofed_node.settings import SiteSettings
 from neurofed_node.worker.frames import HEADER, frame
 from neurofed_node.worker.job import Job, Performer, failed
@@ -38,16 +35,14 @@ def _report(performer: Performer, send: Callable[[Message], None]) -> None:
 
 
 def _perform(
-    performer: Performer, workspace: Workspace, assignment: node_pb2.Assignment, progress: Callable[[float], None]
+    performer: Performer, workspace: Workspace, order: AttendResponse, progress: Callable[[float], None]
 ) -> DeliverRequest:
-    started, model = time.monotonic(), None
-    try:
-        plan = parse_plan(assignment.plan)
-    except NeuroFedError as error:
-        raise SiteError(FAILURE_PLAN_NOT_UNDERSTOOD, str(error)) from None
+    assignment, started, model = order.assignment, time.monotonic(), None
     if assignment.HasField("model"):
         model = Tensors.from_file(Layout.from_manifest(assignment.model), workspace.model_file(assignment))
-    result, update = performer.perform(Job(plan, assignment.task, model, workspace.folder, progress))
+    result, update = performer.perform(
+        Job(plan_of(assignment), assignment.task, model, workspace.folder, progress, order.run_id)
+    )
     result.seconds = round(time.monotonic() - started, 3)
     if update:
         workspace.update_file(assignment.step_id).write_bytes(update.payload.data)
@@ -73,7 +68,7 @@ def main(performer_name: str, settings_json: str) -> None:
         order = orders.get()
         workspace = Workspace(settings.state, order.run_id)
         try:
-            answer = _perform(performer, workspace, order.assignment, lambda done: send(Heartbeat(progress=done)))
+            answer = _perform(performer, workspace, order, lambda done: send(Heartbeat(progress=done)))
         except Exception as error:
             answer = failed(order.assignment.step_id, error)
         send(answer)

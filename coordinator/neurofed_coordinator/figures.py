@@ -1,0 +1,43 @@
+"""Whether the figures in a site's answer could be true."""
+
+from google.protobuf.message import Message
+
+from neurofed_common.errors import NeuroFedError
+from neurofed_common.plan import Plan
+from neurofed_common.v1.task_pb2 import Result, Task
+
+_LARGEST = 1e100  # so that pooling cannot overflow
+_SIGNED = {"mean", "label_mean", "prediction_mean", "covariance"}
+_MAX_BYTES = 2**20
+
+
+class ImpossibleResultError(NeuroFedError):
+    pass
+
+
+def _check_numbers(message: Message) -> None:
+    for field, content in message.ListFields():
+        for value in content if field.is_repeated else [content]:
+            if isinstance(value, Message):
+                _check_numbers(value)
+            elif not (-_LARGEST if field.name in _SIGNED else 0) <= value <= _LARGEST:
+                raise ImpossibleResultError(f'its "{field.name}" is {value}')
+
+
+def check_result(plan: Plan, task: Task, result: Result) -> None:
+    if result.ByteSize() > _MAX_BYTES:
+        raise ImpossibleResultError("it is too large")
+    _check_numbers(result)
+    cohort, preparing = result.cohort, task.HasField("prepare")
+    people = cohort.test if task.prepare.held_out else cohort.train
+    if (preparing and not people.scans) or (task.HasField("train") and not result.training.scans):
+        raise ImpossibleResultError("it covers no scans")
+    lists = [(plan.labels, [len(score.classes) for score in result.scores.labels])] if result.HasField("scores") else []
+    if preparing:
+        lists.append((plan.labels, [len(summary.class_scans) for summary in cohort.labels]))
+        lists.append((plan.labels + plan.demographics, [len(summary.class_scans) for summary in cohort.columns]))
+    for labels, classes in lists:
+        if len(labels) != len(classes) or any(
+            found not in (0, len(label.classes)) for label, found in zip(labels, classes, strict=True)
+        ):
+            raise ImpossibleResultError("it does not have the plan's labels and classes")

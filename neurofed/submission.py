@@ -1,0 +1,75 @@
+"""A plan with the files that it names, ready to travel."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple, Self
+
+from neurofed_common.errors import NeuroFedError
+from neurofed_common.model_card import MODEL_FILE, ModelCard
+from neurofed_common.plan import Plan
+from neurofed_common.transfer import file_parts
+from neurofed_common.v1.control_pb2 import SubmitRunRequest
+from neurofed_common.v1.run_pb2 import Origin
+from neurofed_common.v1.task_pb2 import LabelScale
+from neurofed_common.weights import ForeignFileError, Noted, load_weights
+
+log = logging.getLogger(__name__)
+
+INIT_FILE = "init.safetensors"
+
+
+def _read_init(given: str, fetch: Callable[[str], Noted] | None) -> Noted:
+    path = Path(given, MODEL_FILE) if Path(given).is_dir() else Path(given)
+    if not path.is_file():
+        if fetch and "/" not in given and not path.suffix:
+            return fetch(given)
+        raise NeuroFedError(f"The plan's `init` is {path}, and there is no such file. Give a run's folder, or weights.")
+    if path.suffix == ".safetensors":
+        with suppress(ForeignFileError):
+            return load_weights(path)
+    from neurofed.foreign_weights import read_foreign_weights  # importing torch takes seconds
+
+    return Noted(read_foreign_weights(path), {})
+
+
+def _origin(plan: Plan, init: Noted, card: ModelCard | None) -> Origin:
+    same_labels = card and str(card.plan.labels).casefold() == str(plan.labels).casefold()
+    origin = Origin(digest=init.tensors.digest, sites=card.trained_at if card else ())
+    if plan.training.head == "keep" or (plan.training.head == "auto" and same_labels):
+        origin.head.extend(card.scales if card else [LabelScale(factor=1)] * len(plan.label))
+    if card and card.plan.model != plan.model:
+        raise NeuroFedError(
+            f"The plan's `init` is a {card.plan.model}, and its `model` is {plan.model}. Make them alike."
+        )
+    if seen := sorted(set(origin.sites) & set(plan.test_sites)):
+        raise NeuroFedError(
+            f'The plan\'s `init` was trained at "{seen[0]}", so that cannot be one of the `test_sites`.'
+        )
+    if card and (card.plan.input.grid, card.plan.input.preprocess) != (plan.input.grid, plan.input.preprocess):
+        log.warning(
+            "The plan's `init` was trained on other `input` (%s), so it may transfer badly.", card.plan.input.grid
+        )
+    return origin
+
+
+class Submission(NamedTuple):
+    plan: Plan  # which names its files as the run's folder will
+    files: list[Noted]
+    origin: Origin | None = None
+    split_seed: int | None = None  # of a local federation; until one is chosen, that of the `init`
+
+    @classmethod
+    def of(cls, plan: Plan, fetch: Callable[[str], Noted] | None = None) -> Self:
+        """`fetch` gets a model from the coordinator, by its run's id or name."""
+        if not plan.init:
+            return cls(plan, [])
+        init = _read_init(plan.init, fetch)
+        card = ModelCard.from_notes(init.notes, plan.init) if "plan" in init.notes else None
+        named = plan.model_copy(update={"init": INIT_FILE})
+        return cls(named, [init], _origin(plan, init, card), card.split_seed if card else None)
+
+    def requests(self) -> Iterator[SubmitRunRequest]:
+        yield SubmitRunRequest(plan=self.plan.model_dump_json(), origin=self.origin, split_seed=self.split_seed)
+        yield from (SubmitRunRequest(file=part) for part in file_parts(self.files))

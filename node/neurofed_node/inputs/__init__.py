@@ -1,0 +1,1 @@
+"""From a dataset's files to the tensors that a plan asks for."""

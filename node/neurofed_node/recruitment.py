@@ -1,0 +1,114 @@
+"""Drawing up a site's cohort for a run: who takes part, in which part, and with which tensor."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from neurofed_common.errors import NeuroFedError, SiteError
+from neurofed_common.plan import Plan
+from neurofed_common.v1.task_pb2 import FAILURE_COHORT_TOO_SMALL
+from neurofed_node.datasets import numbers
+from neurofed_node.datasets.bids import Scan
+from neurofed_node.datasets.cohort import Cohort, Example, people_in, people_lost
+from neurofed_node.datasets.dataset import Dataset
+from neurofed_node.datasets.labels import LabelTables
+from neurofed_node.datasets.selection import demographics, select
+from neurofed_node.datasets.splits import Part, split
+from neurofed_node.inputs.anatomy import Anatomy
+from neurofed_node.inputs.cache import Progress, TensorCache
+from neurofed_node.settings import SiteSettings
+
+log = logging.getLogger(__name__)
+
+
+def without_rare_labels(examples: Sequence[Example], min_subjects: int) -> list[Example]:
+    """A label that too few training people have is not trained on here: its weights would be those people's."""
+    training = [example for example in examples if example.part == "train"]
+    rare = {
+        index
+        for index in range(len(training[0].labels) if training else 0)
+        if people_in(example for example in training if example.labels[index] is not None) < min_subjects
+    }
+    kept = []
+    for example in examples:
+        if rare and example.part == "train":
+            labels = [None if index in rare else value for index, value in enumerate(example.labels)]
+            example = example.model_copy(update={"labels": labels})
+        if any(value is not None for value in example.labels):
+            kept.append(example)
+    return kept
+
+
+def _recruit(site: SiteSettings, plan: Plan, held_out: bool, threads: int, progress: Progress) -> Cohort:
+    for name in plan.columns:
+        site.label(name)
+    dataset = Dataset(site.data, site.selection)
+    scans, cache = Anatomy(dataset, plan.input), TensorCache(site.state / "volumes")
+    tables = LabelTables(dataset.label_root, scans.found.values)
+    eligible, labelled = select(tables, site, plan.labels, plan.where, scans.found)
+    others = demographics(tables, site, plan, labelled.values)
+    cache.forget_all_but(scans.found.values)
+    scans.forget_others(site.store)
+    tensors = scans.tensors(labelled.values, cache, site.store, threads, progress).after(labelled)
+    tensors.log(expected=eligible.skipped.keys() - scans.found.skipped.keys())
+
+    # Everyone in the folder is split, so that no choice of label or condition moves anybody.
+    parts: Mapping[str, Part] = split(dataset.people, site.state / "splits.json", site.min_subjects, site.split_seed)
+
+    def example(scan: Scan, file: Path) -> Example:
+        return Example(
+            person=scan.person,
+            session=scan.session,
+            part="test" if held_out else parts[scan.person],
+            labels=labelled.values[scan],
+            demographics=others[scan],
+            tensor=file.relative_to(site.state),
+        )
+
+    cohort = Cohort(
+        synthetic=dataset.is_synthetic,
+        prepared=scans.prepared,
+        examples=without_rare_labels([example(*item) for item in tensors.values.items()], site.min_subjects),
+        excluded=tensors.excluded,
+        lost=people_lost([scans.found, eligible, labelled, tensors]),
+    )
+    if people_in(cohort.part("test" if held_out else "train")) < site.min_subjects:
+        raise SiteError(
+            FAILURE_COHORT_TOO_SMALL,
+            f"Only {len({scan.person for scan in tensors.values})} people have a usable scan and a label, which leaves "
+            f"under {site.min_subjects} to {'test' if held_out else 'train'} on. Correct the skipped, or add people.",
+        )
+    log.info("Using %d scans, from %d people.", len(cohort.examples), people_in(cohort.examples))
+    return cohort
+
+
+def frozen_cohort(
+    path: Path, site: SiteSettings, plan: Plan, held_out: bool, threads: int, progress: Progress
+) -> Cohort:
+    """The cohort recorded at `path`, which is drawn up if this is the run's first task."""
+    if site.pool:
+        members = [Cohort.load(state / path.relative_to(site.state), state) for state in site.pool]
+        examples = [
+            example.model_copy(update={"person": f"{index} {example.person}"})
+            for index, member in enumerate(members)
+            for example in member.part("train", "validation")
+        ]
+        return members[0].model_copy(update={"examples": examples})
+    if not path.exists():
+        _recruit(site, plan, held_out, threads, progress).save(path)
+    return Cohort.load(path, site.state)
+
+
+def survey(site: SiteSettings) -> None:
+    """Find out at once, not at the first run, if the folder has no scans or lacks a label. Reads no image."""
+    dataset = Dataset(site.data, site.selection)
+    scans = dataset.anatomy("T1w").values
+    tables = LabelTables(dataset.label_root, scans)
+    for label in site.labels:
+        if not (cells := tables.cells(label)):
+            raise NeuroFedError(
+                f'No scan in {dataset.root} has a value for "{label.column}". '
+                "Check that the column is filled in, and that its IDs match the sub- folders."
+            )
+        if numbers.are_mostly_numbers(cells):
+            log.info('%d of %d scans have "%s".', len(tables.read(label, scans).values), len(scans), label.name)

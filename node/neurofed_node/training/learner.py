@@ -1,0 +1,40 @@
+"""What a site needs of a model, whether it is a network or ridge regression."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Protocol
+
+from neurofed_common.plan import Plan
+from neurofed_common.tensors import Tensors
+from neurofed_node.outputs import Floats, Targets
+
+Progress = Callable[[float], None]
+
+
+class Learner(Protocol):
+    """Its inputs are files in the tensor cache."""
+
+    def weights(self) -> Tensors:
+        """The part that is trained."""
+
+    def load(self, weights: Tensors) -> None:
+        """The part that is trained."""
+
+    def start_from(self, weights: Tensors, keep_head: bool) -> None:
+        """A whole model, perhaps for other labels."""
+
+    def predict(self, inputs: Sequence[Path], progress: Progress) -> Floats:
+        """(scans, outputs), before they are scaled to the labels' units."""
+
+    def train(self, inputs: Sequence[Path], targets: Targets, number: int, rate: float, progress: Progress) -> Floats:
+        """Train round `number`, and return the loss of each batch."""
+
+
+def build_learner(plan: Plan) -> Learner:
+    if plan.model == "ridge":
+        from neurofed_node.training.ridge import Ridge
+
+        return Ridge.for_scans(plan)
+    from neurofed_node.training.trainer import Trainer  # importing torch takes seconds
+
+    return Trainer(plan)
