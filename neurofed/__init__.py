@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 
 if TYPE_CHECKING:
+    from neurofed import atlas
     from neurofed.checking import check
     from neurofed.control import cancel, fetch, invite, login, revoke, run, runs, sites, submit, watch
     from neurofed.demonstration import demo, demo_sites
     from neurofed.flightcase import from_flightcase
+    from neurofed.importing import extract, import_connectomes
     from neurofed.local_federation import local
     from neurofed.prediction import predict
     from neurofed.preprocessing import preprocess
@@ -24,13 +26,16 @@ __all__ = [
     "NeuroFedError",
     "Plan",
     "RunResult",
+    "atlas",
     "cancel",
     "check",
     "coordinator",
     "demo",
     "demo_sites",
+    "extract",
     "fetch",
     "from_flightcase",
+    "import_connectomes",
     "invite",
     "local",
     "login",
@@ -54,6 +59,8 @@ _HOMES = {
     "coordinator": "neurofed.servers",
     "demo": "neurofed.demonstration",
     "demo_sites": "neurofed.demonstration",
+    "extract": "neurofed.importing",
+    "import_connectomes": "neurofed.importing",
     "from_flightcase": "neurofed.flightcase",
     "local": "neurofed.local_federation",
     "node": "neurofed.servers",
@@ -66,6 +73,8 @@ if not TYPE_CHECKING:
     def __getattr__(name):
         if name not in __all__:
             raise AttributeError(f"module 'neurofed' has no attribute {name!r}")
+        if name == "atlas":
+            return importlib.import_module("neurofed.atlas")
         return getattr(importlib.import_module(_HOMES.get(name, "neurofed.control")), name)
 
     def __dir__():

@@ -1,6 +1,5 @@
 """What a node would make of a BIDS folder. It writes nothing, and needs no coordinator."""
 
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,11 +12,13 @@ from neurofed import defaults
 from neurofed.defaults import StrPath
 from neurofed.site_cache import site_cache
 from neurofed_common.errors import NeuroFedError
-from neurofed_common.plan import Label, Plan, load_plan, parse_input, parse_plan
+from neurofed_common.plan import Label, Plan, load_plan, parse_plan
 from neurofed_common.preprocessing import Prepared
 from neurofed_node import release
+from neurofed_node.connectomes.atlas_map import AtlasMap
 from neurofed_node.datasets import numbers
 from neurofed_node.datasets.bids import parse_selection
+from neurofed_node.datasets.codings import classes_among
 from neurofed_node.datasets.cohort import Cohort, Example, people_in, people_lost
 from neurofed_node.datasets.dataset import Dataset
 from neurofed_node.datasets.findings import Excluded
@@ -25,11 +26,10 @@ from neurofed_node.datasets.labels import LabelTables
 from neurofed_node.datasets.selection import demographics
 from neurofed_node.datasets.selection import select as select_people
 from neurofed_node.datasets.splits import split
-from neurofed_node.inputs.anatomy import Anatomy
+from neurofed_node.inputs import default_input, open_inputs
 from neurofed_node.recruitment import without_rare_labels
 from neurofed_node.settings import LabelSource, SiteSettings, parse_labels
 
-_WHOLE_BYTES = 32 * 2**20  # a dataset up to this size is decoded anyway
 _BINS = 10
 _MAX_CLASSES = 50
 
@@ -78,12 +78,11 @@ def _plan_for(tables: LabelTables, sources: Sequence[LabelSource]) -> Plan:
     classes = {}
     for source in sources:
         if (cells := tables.cells(source)) and not numbers.are_mostly_numbers(cells):
-            spellings = Counter(cell.casefold().replace("|", " ")[:100] for cell in cells).most_common(_MAX_CLASSES)
-            if len(spellings) < 2:
+            if len(names := classes_among(cell.replace("|", " ")[:100] for cell in cells)[:_MAX_CLASSES]) < 2:
                 raise NeuroFedError(
                     f'Everyone has the same "{source.column}", {cells[0]}. Give --plan to name its classes.'
                 )
-            classes[source.name] = sorted(spelling for spelling, _ in spellings)
+            classes[source.name] = sorted(names)
     keys = {"label": [source.name for source in sources], "classes": classes}
     return parse_plan({"name": "check", "input": {"modality": "T1w"}, "model": "ridge", **keys})
 
@@ -112,14 +111,13 @@ def check(
         data=Path(data), state=Path(state or site_cache(data)), labels=sources, min_subjects=min_subjects
     )
     dataset = Dataset(site.data, parse_selection(select))
-    scans = Anatomy(dataset, wanted.input if wanted else parse_input({"modality": "T1w", "voxel_mm": 12}))
+    reading = wanted.input if wanted else default_input(dataset)
+    scans = open_inputs(dataset, reading, [AtlasMap.load(Path(name)) for name in (wanted.maps if wanted else ())])
     tables = LabelTables(dataset.label_root, scans.found.values)
     wanted = wanted or _plan_for(tables, sources)
     eligible, labelled = select_people(tables, site, wanted.labels, wanted.where, scans.found)
-    files = scans.files(labelled.values)
-    sizes = (path.stat().st_size for paths in files.values.values() for path in paths if path.exists())
-    decoded = thorough or sum(sizes) <= _WHOLE_BYTES
-    usable = scans.inspect(files, site.store, decoded).after(labelled)
+    usable, decoded = scans.inspect(labelled.values, site.store, thorough)
+    usable = usable.after(labelled)
 
     parts = split(dataset.people, site.state / "splits.json", min_subjects, 0, record_it=False)
     others = demographics(tables, site, wanted, usable.values)
@@ -138,6 +136,14 @@ def check(
         f"A node needs {min_subjects} people to train on, after the split. Correct the skipped ones, or add people."
     )
     distributions = [_distribution(one, (e.labels[i] for e in examples)) for i, one in enumerate(wanted.labels)]
+    faulty = usable.apart_from(eligible.skipped.keys() - scans.found.skipped.keys())
+    empty = [
+        f'Nobody is in the class "{name}".'
+        for d in distributions
+        if d.mean is None
+        for name, n in d.counts.items()
+        if not n
+    ]
     return Check(
         subjects=people_in(examples),
         scans=len(examples),
@@ -145,7 +151,7 @@ def check(
         labels=distributions,
         excluded=usable.excluded,
         notes=[Excluded(*scan, note) for scan, note in usable.notes.items()],
-        problems=list(filter(None, [usable.mostly_skipped, None if enough else too_few])),
+        problems=[*filter(None, [faulty.mostly_skipped, None if enough else too_few]), *empty],
         usable=enough,
         preprocessing=scans.prepared,
         raw=scans.preprocesses,

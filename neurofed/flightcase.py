@@ -126,6 +126,9 @@ def from_flightcase(
         raise NeuroFedError("FL_plan.json does not name the label. Give --client, or --label.")
     names = old.modalities_to_include.get("anat") or ["T1w"]
     contrasts = [bids.suffix(Path(name)) for name in names]
+    for name in names[1:]:
+        if bids.entities(Path(f"sub-any_{name}")).items() - bids.entities(Path(f"sub-any_{names[0]}")).items():
+            log.warning("%s is not carried over: of several such scans, a node takes the plainest name.", name)
     derived = any(client.derivative_name for client in nodes)  # and so preprocessed by the sites already
     content = {
         "name": f"{label}-from-flightcase",
@@ -138,7 +141,7 @@ def from_flightcase(
         "rounds": old.n_rounds,
         "protocol": "flightcase",
         **({"sites": hub.expected_clients} if hub.expected_clients else {}),
-        **({"init": hub.initial_state_dict_path} if hub.initial_state_dict_path else {}),
+        **({"init": str(Path(hub.initial_state_dict_path).absolute())} if hub.initial_state_dict_path else {}),
         "training": _training(old, nodes, len(hub.expected_clients) or len(nodes) * (len(nodes) > 1)),
     }
     parse_plan(content, f"The plan made from {plan}")

@@ -3,7 +3,7 @@
 import logging
 import re
 import tempfile
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import ExitStack
 from itertools import islice
 from pathlib import Path
@@ -16,20 +16,25 @@ from neurofed.site_cache import site_cache
 from neurofed_common.allocator import keeping_freed_memory
 from neurofed_common.errors import NeuroFedError
 from neurofed_common.model_card import MODEL_FILE, ModelCard
+from neurofed_common.plan import Connectomes
 from neurofed_common.tensors import Tensors
 from neurofed_common.weights import load_weights
 from neurofed_node import machine, outputs, prediction_table
+from neurofed_node.connectomes.atlas_map import AtlasMap
 from neurofed_node.datasets.bids import Scan, parse_selection
 from neurofed_node.datasets.dataset import Dataset
 from neurofed_node.datasets.findings import Findings
+from neurofed_node.inputs import Inputs
 from neurofed_node.inputs.anatomy import Anatomy
 from neurofed_node.inputs.cache import TensorCache
+from neurofed_node.inputs.connectomes import MappedConnectomes
 from neurofed_node.outputs import Floats
 from neurofed_node.prediction_table import Cell
 from neurofed_node.training.learner import build_learner
 
 log = logging.getLogger(__name__)
 
+_ENOUGH_FOR_A_MEAN = 5
 _SCANS_AT_ONCE = 200  # bounds the temporary disk space
 
 
@@ -43,6 +48,7 @@ class Prediction(NamedTuple):
 class Model(NamedTuple):
     weights: Tensors
     card: ModelCard
+    folder: Path
 
     @classmethod
     def load(cls, run: StrPath) -> "Model":
@@ -50,13 +56,25 @@ class Model(NamedTuple):
         if not path.exists():
             raise NeuroFedError(f"{run} has no {MODEL_FILE}. Give the folder that `neurofed run` or `fetch` wrote.")
         weights, notes = load_weights(path)
-        return cls(weights, ModelCard.from_notes(notes, path))
+        return cls(weights, ModelCard.from_notes(notes, path), path.parent)
 
-    def scans_in(self, dataset: Dataset) -> Anatomy:
-        """Refuses scans that cannot be prepared as the model's own were."""
-        own = self.card.preprocessing
-        wanted = self.card.plan.input.model_copy(update={"preprocess": "mni" if own.registered else "none"})
-        scans = Anatomy(dataset, wanted, own.detour)
+    def scans_in(self, dataset: Dataset, maps: Iterable[StrPath] = ()) -> Inputs:
+        """Refuses scans that cannot be prepared as the model's own were. Maps to other atlases are passed over."""
+        own, wanted = self.card.preprocessing, self.card.plan.input
+        scans: Inputs
+        if isinstance(wanted, Connectomes):
+            beside = [path for name in wanted.maps if (path := self.folder / Path(name).name).exists()]
+            loaded = [AtlasMap.load(Path(path)) for path in (*beside, *maps)]
+            scans = MappedConnectomes(
+                dataset,
+                wanted,
+                [m for m in loaded if m.notes.target.casefold() == wanted.atlas.casefold()],
+                own.regions,
+            )
+        else:
+            scans = Anatomy(
+                dataset, wanted.model_copy(update={"preprocess": "mni" if own.registered else "none"}), own.detour
+            )
         if scans.prepared != own:
             cure = "Give it the raw scans" if not scans.preprocesses else "Use the NeuroFed that trained it"
             raise NeuroFedError(
@@ -64,9 +82,9 @@ class Model(NamedTuple):
             )
         return scans
 
-    def outputs(self, data: StrPath, scans: Anatomy, wanted: Collection[Scan]) -> Findings[Floats]:
+    def outputs(self, data: StrPath, scans: Inputs, wanted: Collection[Scan]) -> Findings[Floats]:
         found, waiting = Findings[Floats](), iter(wanted)
-        learner = build_learner(self.card.plan)
+        learner = build_learner(self.card.plan, self.card.preprocessing)
         learner.start_from(self.weights, keep_head=True)
         while chunk := list(islice(waiting, _SCANS_AT_ONCE)):
             with ExitStack() as stack:
@@ -83,6 +101,18 @@ class Model(NamedTuple):
         return found
 
 
+def _warn_of_shift(card: ModelCard, predicted: Sequence[Floats]) -> None:
+    """Nothing here can tell an unusual cohort from an unfamiliar scanner, but its owner can."""
+    for label, scale, values in zip(card.plan.labels, card.scales, predicted, strict=True):
+        comparable = not label.classes and card.plan.training.standardise_labels and len(values) >= _ENOUGH_FOR_A_MEAN
+        if comparable and abs(values.mean() - scale.offset) > scale.factor:
+            log.warning(
+                "The mean prediction of %s is %.3g, and the training people had %.3g ± %.3g. If these people are "
+                "not so different, their scanner is: fine-tune the model here before you trust it.",
+                *(label.name, values.mean(), scale.offset, scale.factor),
+            )
+
+
 def _require_replaceable(out: Path) -> None:
     if out.exists():
         with out.open("rb") as file:
@@ -91,10 +121,12 @@ def _require_replaceable(out: Path) -> None:
     out.parent.mkdir(parents=True, exist_ok=True)
 
 
-def predict(run: StrPath, data: StrPath, *, out: StrPath | None = None, select: str = "") -> list[Prediction]:
+def predict(
+    run: StrPath, data: StrPath, *, out: StrPath | None = None, select: str = "", maps: Iterable[StrPath] = ()
+) -> list[Prediction]:
     """A prediction for each scan in `data`, by the model in a run's folder, with that model's preprocessing."""
     model = Model.load(run)
-    scans, labels = model.scans_in(Dataset(Path(data), parse_selection(select))), model.card.plan.labels
+    scans, labels = model.scans_in(Dataset(Path(data), parse_selection(select)), maps), model.card.plan.labels
     if out is not None:
         _require_replaceable(Path(out))
     if model.card.synthetic:
@@ -106,6 +138,7 @@ def predict(run: StrPath, data: StrPath, *, out: StrPath | None = None, select: 
 
     everyone = sorted(found.values.keys() | found.skipped.keys(), key=str)
     predicted = outputs.predictions(np.stack(list(found.values.values())), labels, model.card.scales)
+    _warn_of_shift(model.card, predicted)
     by_scan = {
         name: dict(zip(found.values, cells, strict=True))
         for name, cells in prediction_table.columns(labels, predicted).items()

@@ -1,7 +1,7 @@
 """Preprocessing a BIDS folder into a derivative, on this machine and offline."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,10 +15,11 @@ from neurofed_node.datasets.bids import Scan, parse_selection
 from neurofed_node.datasets.dataset import Dataset
 from neurofed_node.datasets.findings import Excluded, Findings
 from neurofed_node.datasets.ids import Ids
+from neurofed_node.datasets.labels import LabelTables
 from neurofed_node.preprocessing.contact_sheet import SHEET_FILE
 from neurofed_node.preprocessing.derivative import Derivative
 from neurofed_node.preprocessing.recipe import Recipe, registered_fingerprint
-from neurofed_node.preprocessing.records import all_records
+from neurofed_node.preprocessing.records import Origin, all_records
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +39,16 @@ def _people(dataset: Dataset, labels: Iterable[str]) -> set[str]:
             raise NeuroFedError(f'{dataset.root} has no participant "{label}". Give the name of a sub- folder.')
         people.add(person)
     return people
+
+
+def _require_same_source(out: Path, dataset: Dataset, t1ws: Mapping[Scan, Path]) -> None:
+    """Another dataset's sub-01 is another person. One that has moved shows it by a scan that is the same."""
+    earlier = all_records(out)
+    if not earlier or Dataset(out).description.get("DatasetLinks") == {"raw": dataset.root.resolve().as_uri()}:
+        return
+    origins = ((t1ws[scan], record.verdicts["T1w"].origin) for scan, record in earlier.items() if scan in t1ws)
+    if not any(origin.digest and Origin.of(path).digest == origin.digest for path, origin in origins):
+        raise NeuroFedError(f"{out} was made from another dataset than {dataset.root}. Give each its own folder.")
 
 
 def preprocess(
@@ -64,11 +75,17 @@ def preprocess(
     labels = participant_label.replace(",", " ").split() if isinstance(participant_label, str) else participant_label
     people = _people(dataset, labels) or set(dataset.people)
 
+    tables = LabelTables(dataset.label_root, found.values)
+    _require_same_source(out, dataset, found.values)
     derivative = Derivative(out, dataset, grid)
-    derivative.copy_labels(found.values)
     t1ws = {scan: path for scan, path in found.values.items() if scan.person in people}
     with counting("Preprocessed", progress) as count, keeping_freed_memory():
-        records = derivative.update(t1ws, CONTRASTS, workers or machine.cores(), count)
+        try:
+            records = derivative.update(t1ws, CONTRASTS, workers or machine.cores(), count)
+        finally:
+            derivative.copy_labels(tables)
+    if tables.sources:
+        log.info("Every column of the label tables was copied, for the people in %s.", out)
 
     outcome = Findings[Scan](skipped={scan: why for scan, why in found.skipped.items() if scan.person in people})
     for scan, record in records.items():

@@ -67,6 +67,7 @@ class Figures(BaseModel):
     corrected_gap: Bias | None = None
 
     cross_entropy: Figure | None = None
+    auc_n: int | None = None  # the scans that the next three cover: a site with a small class withholds them
     auc: Ratio | None = None
     balanced_accuracy: Ratio | None = None
     recall: dict[str, Ratio] | None = None
@@ -105,6 +106,7 @@ def _of_classes(label: Label, score: Score) -> dict[str, Any]:
         "recall": {n: c.recall for n, c in present.items()} or None,
     }
     if len(present) > 1:
+        figures["auc_n"] = sum(one.scans for one in present.values())
         figures["auc"] = sum(one.auc for one in present.values()) / len(present)
         figures["balanced_accuracy"] = sum(one.recall for one in present.values()) / len(present)
     return figures
@@ -152,6 +154,7 @@ class RunResult(Tested):
     synthetic: bool
     rounds: int
     best_round: int
+    split_seed: int | None  # in a local federation
     preprocessing: Prepared | None
     sites: dict[str, SiteResult]
     comparisons: dict[str, Comparison]
@@ -197,6 +200,7 @@ def summarise(run: Run, rounds: Sequence[Round]) -> RunResult:
         synthetic=is_synthetic(run),
         rounds=federated.fit.finished_rounds,
         best_round=federated.fit.best_round,
+        split_seed=run.split_seed if run.HasField("split_seed") else None,
         preprocessing=next((Prepared.of(cohort.preprocessing) for cohort in run.cohorts.values()), None),
         sites={
             site: SiteResult(

@@ -8,7 +8,8 @@ from typing import NamedTuple, Self
 
 from neurofed_common.errors import NeuroFedError
 from neurofed_common.model_card import MODEL_FILE, ModelCard
-from neurofed_common.plan import Plan
+from neurofed_common.plan import Connectomes, Plan
+from neurofed_common.regions import MapNotes, read_map_file
 from neurofed_common.transfer import file_parts
 from neurofed_common.v1.control_pb2 import SubmitRunRequest
 from neurofed_common.v1.run_pb2 import Origin
@@ -37,6 +38,7 @@ def _read_init(given: str, fetch: Callable[[str], Noted] | None) -> Noted:
 def _origin(plan: Plan, init: Noted, card: ModelCard | None) -> Origin:
     same_labels = card and str(card.plan.labels).casefold() == str(plan.labels).casefold()
     origin = Origin(digest=init.tensors.digest, sites=card.trained_at if card else ())
+    origin.regions.extend(card.preprocessing.regions if card else ())
     if plan.training.head == "keep" or (plan.training.head == "auto" and same_labels):
         origin.head.extend(card.scales if card else [LabelScale(factor=1)] * len(plan.label))
     if card and card.plan.model != plan.model:
@@ -47,11 +49,26 @@ def _origin(plan: Plan, init: Noted, card: ModelCard | None) -> Origin:
         raise NeuroFedError(
             f'The plan\'s `init` was trained at "{seen[0]}", so that cannot be one of the `test_sites`.'
         )
-    if card and (card.plan.input.grid, card.plan.input.preprocess) != (plan.input.grid, plan.input.preprocess):
-        log.warning(
-            "The plan's `init` was trained on other `input` (%s), so it may transfer badly.", card.plan.input.grid
-        )
+    if card and card.plan.input.model_dump(exclude={"maps"}) != plan.input.model_dump(exclude={"maps"}):
+        log.warning("The plan's `init` was trained on other `input`, so it may transfer badly.")
     return origin
+
+
+def _read_maps(wanted: Connectomes) -> dict[str, Noted]:
+    """By the name that each has in the run's folder."""
+    maps = {}
+    for path in wanted.maps:
+        notes = MapNotes.of((file := read_map_file(Path(path))).notes, path)
+        if notes.target.casefold() != wanted.atlas.casefold():
+            source = notes.target if notes.source.casefold() == wanted.atlas.casefold() else notes.source
+            raise NeuroFedError(
+                f"{path} maps {notes.source} to {notes.target}, and the plan's atlas is {wanted.atlas}. It needs a map "
+                f"to that: `neurofed atlas fit --source {source} --target {wanted.atlas}` makes one."
+            )
+        if (name := f"{notes.source}-to-{wanted.atlas}.map").casefold() in map(str.casefold, maps):
+            raise NeuroFedError(f"The plan has two maps from {notes.source}. Keep one.")
+        maps[name] = file
+    return maps
 
 
 class Submission(NamedTuple):
@@ -63,12 +80,13 @@ class Submission(NamedTuple):
     @classmethod
     def of(cls, plan: Plan, fetch: Callable[[str], Noted] | None = None) -> Self:
         """`fetch` gets a model from the coordinator, by its run's id or name."""
+        maps = _read_maps(plan.input) if isinstance(plan.input, Connectomes) else {}
+        named = plan.with_files(dict(zip(plan.files, [*maps, INIT_FILE], strict=False)).__getitem__)
         if not plan.init:
-            return cls(plan, [])
+            return cls(named, [*maps.values()])
         init = _read_init(plan.init, fetch)
         card = ModelCard.from_notes(init.notes, plan.init) if "plan" in init.notes else None
-        named = plan.model_copy(update={"init": INIT_FILE})
-        return cls(named, [init], _origin(plan, init, card), card.split_seed if card else None)
+        return cls(named, [*maps.values(), init], _origin(plan, init, card), card.split_seed if card else None)
 
     def requests(self) -> Iterator[SubmitRunRequest]:
         yield SubmitRunRequest(plan=self.plan.model_dump_json(), origin=self.origin, split_seed=self.split_seed)

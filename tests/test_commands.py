@@ -183,7 +183,7 @@ def test_a_running_coordinator_has_not_loaded_torch(federation):
 
 
 def test_every_verb_is_in_python_too():
-    for verb in set(neurofed.__all__) - {"Plan", "RunResult", "NeuroFedError"}:
+    for verb in set(neurofed.__all__) - {"Plan", "RunResult", "NeuroFedError", "atlas"}:
         assert getattr(neurofed, verb).__name__ == verb
 
 

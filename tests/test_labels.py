@@ -173,6 +173,17 @@ def test_codes_for_classes_come_from_the_sidecar_or_the_plan(read):
     assert coded(read, ["2", "1"], [("female", "2"), ("male", "1")], files=levels) == [1, 0]
 
 
+def test_none_is_a_class_when_the_plan_says_so_and_numbers_match_however_they_are_written(read):
+    assert coded(read, ["none", "-", "n/a"], [("None",), ("-",)]) == [0, 1, "it has no sex"]
+    assert coded(read, ["1,5", "1.50", "03", "3.0"], [("1.5",), ("3",)]) == [0, 0, 1, 1]
+
+
+def test_words_without_classes_and_ids_that_match_nothing_name_their_cause(read):
+    with pytest.raises(NeuroFedError, match=r"holds no numbers, but Gent, Liège, Zürich.*`classes`"):
+        read(CLEAN, label="city")
+    assert read(CLEAN.replace("sub-002", "P02"))["sub-002"] == "it has no age, since no row has its ID"
+
+
 def test_one_mistyped_class_skips_one_person_and_another_spelling_stops_the_site(read):
     assert coded(read, ["F", "M", "X"]) == [0, 1, '"X" is not female or male']
     with pytest.raises(NeuroFedError, match="has the values F, M, W"):

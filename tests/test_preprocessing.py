@@ -110,9 +110,25 @@ def test_it_resumes_notices_a_change_and_takes_participant_labels(site, tmp_path
     assert untouched == {"sub-01": True, "sub-02": True, "sub-04": False}
 
 
+def test_labels_are_copied_as_private_as_they_were_and_the_users_own_files_stay(site, tmp_path):
+    raw, out = (shutil.copytree(folder, tmp_path / folder.name) for folder in site[:2])
+    (raw / "participants.tsv").write_text("participant_id\tage\ttx\n1\tNA\tnone\n2\t30\t\n99\t40\tnever scanned\n")
+    (raw / "participants.tsv").chmod(0o640)
+    (out / "participants.xlsx").write_text("mine")
+    neurofed.preprocess(raw, out, progress=False)
+
+    assert (out / "participants.tsv").read_text() == "participant_id\tage\ttx\nsub-01\tn/a\tnone\nsub-02\t30\tn/a\n"
+    assert (out / "participants.tsv").stat().st_mode & 0o777 == 0o640
+    (out / "participants.tsv").write_text("edited")
+    neurofed.preprocess(raw, out, progress=False)
+    assert [(out / f"participants.{kind}").read_text() for kind in ("tsv", "xlsx")] == ["edited", "mine"]
+
+
 def test_it_refuses_what_would_mix_or_lose_files(site):
     raw, out, *_ = site
+    write_scan(other := out.parent / "other", "sub-01", scanned(seed=7))
     for arguments, keys, message in (
+        ((other, out), {}, "made from another dataset"),
         ((raw, raw), {}, "holds other files"),
         ((raw, out), {"voxel_mm": 2}, "preprocessed another way"),
         ((out, out.parent / "again"), {}, "preprocessed already"),

@@ -16,6 +16,7 @@ from neurofed_node import policy
 from neurofed_node.datasets.splits import split
 from neurofed_node.recruitment import frozen_cohort
 from neurofed_node.settings import SiteSettings, parse_labels
+from neurofed_node.worker.job import Job
 from support.datasets import plan, write_scan, write_site
 
 
@@ -47,7 +48,9 @@ def cohort_of(tmp_path):
     site = SiteSettings(
         data=tmp_path, state=tmp_path / "state", labels=parse_labels("age,score,group"), min_subjects=5, split_seed=0
     )
-    return lambda run, **keys: frozen_cohort(site.state / run, site, parse_plan(plan(**keys)), False, 1, lambda _: None)
+    return lambda run, **keys: frozen_cohort(
+        site, Job(parse_plan(plan(**keys)), task_pb2.Task(), None, site.state / run, lambda _: None), 1
+    )
 
 
 def test_sessions_stay_with_their_person_and_a_run_keeps_its_cohort(tmp_path, cohort_of):
@@ -104,6 +107,16 @@ def test_a_range_includes_its_ends_and_a_label_of_few_people_is_not_trained_on(t
     table = tmp_path / "participants.tsv"
     table.write_text(re.sub(r"\t([7-9]|\d\d)\t(?=ill|Well)", "\tn/a\t", table.read_text()))
     assert {example.labels[1] for example in cohort_of("b", label=["age", "score"]).part("train")} == {None}
+
+
+def test_conditions_that_single_out_a_few_people_are_refused_and_new_people_never_are(tmp_path, cohort_of):
+    ages = sorted(write_site(tmp_path, 40).values())
+    cohort_of("everyone")
+    with pytest.raises(SiteError, match="differs from an earlier one by 1 people"):
+        cohort_of("all but the eldest", where={"age": {"max": ages[-2]}})
+    cohort_of("all but five", where={"age": {"max": ages[-6]}})
+    write_site(tmp_path, 41)
+    assert len(cohort_of("one more").examples) == 41
 
 
 def test_a_site_answers_each_round_once_with_one_validation_and_each_model_with_one_test(tmp_path):

@@ -28,6 +28,10 @@ _EXPLANATIONS = {
     task_pb2.FAILURE_COHORT_TOO_SMALL: (
         "has too few people with a scan and the label. The site's log says who was skipped and why"
     ),
+    task_pb2.FAILURE_COHORT_TOO_CLOSE: (
+        "refused the plan's `where`: its cohort differs from an earlier run's by so few people that their values "
+        "would show. Change the conditions, or ask the site to allow it"
+    ),
     task_pb2.FAILURE_GRID_TOO_COARSE: (
         "preprocessed its scans to a coarser grid than the plan's. Use a coarser plan, "
         "or ask the site to give its node the raw scans"

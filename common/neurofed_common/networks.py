@@ -17,6 +17,7 @@ MONAI = {
     **{f"efficientnet-b{size}": 64 for size in range(5)},
 }
 SMALLEST_SIDE = OWN | MONAI
+FOR_CONNECTOMES = ("ridge", "mlp")
 
 
 def model_name(typed: str) -> str:
@@ -26,6 +27,6 @@ def model_name(typed: str) -> str:
             raise ValueError(f"expected {PLUGIN}NAME, but got {typed!r}.")
         return PLUGIN + name
     name = typed.casefold().removeprefix("monai:")
-    if name not in SMALLEST_SIDE:
-        raise ValueError(f'unknown model "{typed}". {suggest(name, SMALLEST_SIDE)} A lab\'s own is {PLUGIN}NAME.')
+    if name not in (known := {*SMALLEST_SIDE, *FOR_CONNECTOMES}):
+        raise ValueError(f'unknown model "{typed}". {suggest(name, sorted(known))} A lab\'s own is {PLUGIN}NAME.')
     return name

@@ -1,6 +1,7 @@
 """The plan: what a researcher asks the federation to train."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, Self, get_args
 
@@ -19,7 +20,8 @@ from pydantic import (
 
 from neurofed_common.errors import NeuroFedError
 from neurofed_common.grid import STANDARD, Grid
-from neurofed_common.networks import MAX_RIDGE_ROUNDS, SMALLEST_SIDE, model_name
+from neurofed_common.networks import FOR_CONNECTOMES, MAX_RIDGE_ROUNDS, PLUGIN, SMALLEST_SIDE, model_name
+from neurofed_common.regions import ATLAS_NAME
 from neurofed_common.text import read_yaml, suggest
 
 
@@ -34,6 +36,7 @@ def _alone(values: tuple[str, ...]) -> str | tuple[str, ...]:
 
 Text = Annotated[str, Field(min_length=1, max_length=100, pattern=r"^[^\x00-\x1f\x7f-\x9f]*$")]
 Texts = Annotated[tuple[Text, ...], BeforeValidator(_as_list, json_schema_input_type=Text | tuple[Text, ...])]
+FileName = Annotated[str, Field(min_length=1, max_length=4096)]
 Comparison = Literal["pooled", "single", "demographics", "fine-tuned"]
 Contrast = Literal["T1w", "T2w", "FLAIR"]
 CONTRASTS = get_args(Contrast)
@@ -55,8 +58,10 @@ class _Section(BaseModel):
     def _name_unknown_keys(cls, given: Any) -> Any:
         for key in given if isinstance(given, Mapping) else ():
             if key not in cls.model_fields:
-                if cls is Plan and key in Training.model_fields | Input.model_fields:
-                    raise ValueError(f'"{key}" belongs under `{"input" if key in Input.model_fields else "training"}`.')
+                if cls is Plan and key in Training.model_fields | Input.model_fields | Connectomes.model_fields:
+                    raise ValueError(
+                        f'"{key}" belongs under `{"training" if key in Training.model_fields else "input"}`.'
+                    )
                 raise ValueError(f'unknown key "{key}". {suggest(str(key), cls.model_fields)}')
         return given
 
@@ -89,6 +94,24 @@ class Input(_Section):
         return Grid(self.voxel_mm, self.shape)
 
 
+class Connectomes(_Section):
+    """Which connectomes to use, and the atlas that they are brought to."""
+
+    modality: Literal["connectome"]
+    atlas: str = Field(pattern=f"^{ATLAS_NAME}$")
+    """The model's atlas, as in the files' names."""
+    maps: Annotated[tuple[FileName, ...], BeforeValidator(_as_list)] = Field(default=(), max_length=32)
+    """A map to it from each other atlas that a site has."""
+    kind: Literal["functional", "structural"] = "functional"
+    features: Literal["log", "correlation"] = "log"
+    """`log` takes the edges of a functional connectome's matrix logarithm. `correlation` takes them as they are."""
+
+
+def _kind_of_input(given: Any) -> str:
+    modality = given.get("modality") if isinstance(given, Mapping) else getattr(given, "modality", None)
+    return "connectomes" if modality == "connectome" else "scans"
+
+
 class Training(_Section):
     """How each site trains. The loss is a number's absolute error, or the cross-entropy of classes."""
 
@@ -96,6 +119,8 @@ class Training(_Section):
     """The most scans in one step."""
     epochs: int = Field(default=1, ge=1, le=1000)
     """Passes over a site's training scans in each round."""
+    steps: int | None = Field(default=None, ge=1, le=100_000)
+    """Steps in each round, in place of `epochs`. For mlp, 5 unless either is given."""
     learning_rate: float = Field(default=1e-3, gt=0, le=1)
     """The schedule's peak."""
     schedule: Literal["cosine", "plateau", "constant"] = "cosine"
@@ -124,7 +149,12 @@ class Training(_Section):
     precision: Literal["auto", "float32"] = "auto"
     """`auto` uses mixed precision where the hardware has it."""
 
+    def scans_a_round(self, scans: int) -> int:
+        """About how many pass through the network, at a site with this many training scans."""
+        return (self.steps * min(scans, self.batch_size) if self.steps else self.epochs * scans) * (self.resamples or 1)
 
+
+_MLP: dict[str, Any] = {"steps": 5, "batch_size": 32}
 PROTOCOLS: dict[str, dict[str, Any]] = {
     "flightcase": {
         "schedule": "plateau",
@@ -147,6 +177,12 @@ class Range(_Section):
 
     min: float | None = None
     max: float | None = None
+
+    @model_validator(mode="after")
+    def _check_order(self) -> Self:
+        if self.min is not None and self.max is not None and self.min > self.max:
+            raise ValueError("`min` is above `max`.")
+        return self
 
 
 Condition = Annotated[
@@ -177,7 +213,9 @@ class Plan(_Section):
     format: Literal[1] = 1
     """The version of the plan's format."""
     name: Text
-    input: Input
+    input: Annotated[
+        Annotated[Input, Tag("scans")] | Annotated[Connectomes, Tag("connectomes")], Discriminator(_kind_of_input)
+    ]
     label: Texts = Field(min_length=1, max_length=200)
     """The column to predict, or a list of them. Every site must offer each."""
     classes: dict[Text, Annotated[Texts, Field(min_length=2, max_length=50)]] = {}
@@ -194,7 +232,7 @@ class Plan(_Section):
     """Sites that never train. All their people are test people."""
     where: dict[Text, Condition] = {}
     """Only the people whose column has this value, one of these values, or a value within {min, max}."""
-    init: Annotated[str, Field(min_length=1, max_length=4096)] | None = None
+    init: FileName | None = None
     """Start from a run's folder, a run's id, or a file of weights."""
     transfer: Literal["shallow", "deep"] | None = None
     """With `init`: train only the last layer, or everything, which is the default."""
@@ -217,22 +255,38 @@ class Plan(_Section):
         if isinstance(given.get("classes"), list | tuple) and len(labels := _as_list(given.get("label", ()))) == 1:
             given["classes"] = {labels[0]: given["classes"]}
         if isinstance(training := given.get("training", {}), Mapping):
-            given["training"] = PROTOCOLS.get(str(given.get("protocol")), {}) | dict(training)
+            for_model = _MLP if str(given.get("model")).casefold() == "mlp" else {}
+            defaults = for_model | PROTOCOLS.get(str(given.get("protocol")), {})
+            given["training"] = defaults | ({"steps": None} if "epochs" in training else {}) | dict(training)
         return given
 
     _one_label_alone = field_serializer("label")(_alone)
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
-        side, names = SMALLEST_SIDE.get(self.model, 0), {name.casefold() for name in self.label}
+        names = {name.casefold() for name in self.label}
         spellings = [[text.casefold() for texts in label.classes for text in texts] for label in self.labels]
+        if isinstance(self.input, Connectomes):
+            if self.model not in FOR_CONNECTOMES and not self.model.startswith(PLUGIN):
+                raise ValueError(f"{self.model} is for scans. For connectomes, use {' or '.join(FOR_CONNECTOMES)}.")
+        elif self.model == "mlp":
+            raise ValueError("mlp is for connectomes. Choose another `model`.")
+        elif min(self.input.shape) < (side := SMALLEST_SIDE.get(self.model, 0)):
+            raise ValueError(
+                f"{self.model} needs at least {side} voxels a side, but `input.shape` is {list(self.input.shape)}. "
+                "Use a finer grid."
+            )
         problems = {
-            f"{self.model} needs at least {side} voxels a side, but `input.shape` is {list(self.input.shape)}. "
-            "Use a finer grid.": min(self.input.shape) < side,
             "`label` names a column twice.": len(names) < len(self.label),
             "`classes` names a column that is not in `label`.": not set(self.classes) <= set(self.label),
             "`classes` has an empty spelling, or the same one twice.": any(
                 "" in texts or len(set(texts)) < len(texts) for texts in spellings
+            ),
+            "`where` takes a range as {min: 30, max: 65}, and not with < or >.": any(
+                re.match(r"[<>]=?\s*-?\d", value)
+                for values in self.where.values()
+                if not isinstance(values, Range)
+                for value in values
             ),
             "`compare` names a comparison twice.": len(set(self.compare)) < len(self.compare),
             "`transfer` needs `init`: the run or the weights to start from.": bool(self.transfer and not self.init),
@@ -272,9 +326,17 @@ class Plan(_Section):
         return len(self.label) == 1 and not self.classes
 
     @property
+    def maps(self) -> tuple[str, ...]:
+        return self.input.maps if isinstance(self.input, Connectomes) else ()
+
+    def with_files(self, rename: Callable[[str], str]) -> Self:
+        maps = {"input": self.input.model_copy(update={"maps": tuple(map(rename, self.maps))})} if self.maps else {}
+        return self.model_copy(update={"init": self.init and rename(self.init), **maps})
+
+    @property
     def files(self) -> list[str]:
         """The files that travel with the plan."""
-        return [self.init] if self.init else []
+        return [*self.maps, *filter(None, [self.init])]
 
     @property
     def training_sites(self) -> tuple[str, ...]:
@@ -282,7 +344,7 @@ class Plan(_Section):
 
 
 def _describe(problem: Mapping[str, Any]) -> str:
-    where = ".".join(str(part) for part in problem["loc"] if part != 0)
+    where = ".".join(str(part) for part in problem["loc"] if part not in (0, "scans", "connectomes", "range", "values"))
     given = str(problem["input"])[:60]
     match problem["type"]:
         case "missing":
@@ -318,7 +380,9 @@ def parse_input(content: Mapping[str, Any]) -> Input:
 
 def load_plan(path: Path) -> Plan:
     """Read a plan from a YAML file. The files that it names are found from its own folder."""
-    plan = parse_plan(read_yaml(path), str(path))
-    if plan.init and (beside := path.parent / Path(plan.init).expanduser()).exists():
-        return plan.model_copy(update={"init": str(beside.absolute())})
-    return plan
+
+    def found(name: str) -> str:
+        beside = path.parent / Path(name).expanduser()
+        return str(beside.absolute()) if beside.exists() or beside.suffix else name  # which may be a run's id
+
+    return parse_plan(read_yaml(path), str(path)).with_files(found)

@@ -1,9 +1,12 @@
 """Whether the figures in a site's answer could be true."""
 
+import re
+
 from google.protobuf.message import Message
 
 from neurofed_common.errors import NeuroFedError
 from neurofed_common.plan import Plan
+from neurofed_common.regions import ATLAS_NAME
 from neurofed_common.v1.task_pb2 import Result, Task
 
 _LARGEST = 1e100  # so that pooling cannot overflow
@@ -20,6 +23,9 @@ def _check_numbers(message: Message) -> None:
         for value in content if field.is_repeated else [content]:
             if isinstance(value, Message):
                 _check_numbers(value)
+            elif isinstance(value, str):
+                if not re.fullmatch(ATLAS_NAME, value):
+                    raise ImpossibleResultError("an atlas's name is not letters and digits")
             elif not (-_LARGEST if field.name in _SIGNED else 0) <= value <= _LARGEST:
                 raise ImpossibleResultError(f'its "{field.name}" is {value}')
 
@@ -28,6 +34,8 @@ def check_result(plan: Plan, task: Task, result: Result) -> None:
     if result.ByteSize() > _MAX_BYTES:
         raise ImpossibleResultError("it is too large")
     _check_numbers(result)
+    if task.HasField("survey") and not (result.atlases and all(atlas.regions for atlas in result.atlases)):
+        raise ImpossibleResultError("it names no atlas")
     cohort, preparing = result.cohort, task.HasField("prepare")
     people = cohort.test if task.prepare.held_out else cohort.train
     if (preparing and not people.scans) or (task.HasField("train") and not result.training.scans):

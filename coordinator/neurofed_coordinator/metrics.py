@@ -127,8 +127,10 @@ def _round_metrics(run: Run, last: Round, best: Round) -> Iterator[Metric]:
         ("baseline_mae", "The validation error of guessing the mean.", scores.value(baseline)),
     ):
         yield family(f"neurofed_run_{name}", meaning, [({"run": run.id}, value)])
-    epochs, seconds = parse_plan(run.plan).training.epochs, last.training_seconds
-    speeds = {site: epochs * last.training[site].scans / seconds[site] for site in seconds if seconds[site]}
+    recipe, seconds = parse_plan(run.plan).training, last.training_seconds
+    speeds = {
+        site: recipe.scans_a_round(last.training[site].scans) / seconds[site] for site in seconds if seconds[site]
+    }
     for name, meaning, by_site in (
         ("training_mae", "The site's last training error.", {site: part.error for site, part in last.training.items()}),
         (

@@ -9,11 +9,13 @@ from collections.abc import Mapping
 from neurofed_common import scores
 from neurofed_common.arms import POOL, Arm, arms_of
 from neurofed_common.errors import NeuroFedError
-from neurofed_common.plan import Plan
+from neurofed_common.plan import Connectomes, Plan
 from neurofed_common.preprocessing import Prepared
+from neurofed_common.regions import MapNotes
 from neurofed_common.tensors import Tensors
 from neurofed_common.v1.run_pb2 import Round
 from neurofed_common.v1.task_pb2 import Cohort, Result, Scores, Task
+from neurofed_coordinator.atlases import agree_on_regions, scan_worth
 from neurofed_coordinator.federation import Federation
 from neurofed_coordinator.run_store import RunStore
 from neurofed_coordinator.schedule import Schedule
@@ -40,8 +42,12 @@ async def train(federation: Federation, plan: Plan, store: RunStore) -> None:
 async def _prepare(federation: Federation, plan: Plan, store: RunStore) -> None:
     """Fix the cohorts and the labels' scales."""
     run = federation.run
-    tasks = {site: Task(prepare=Task.Prepare(held_out=site in plan.test_sites)) for site in run.sites}
-    cohorts = {site: result.cohort for site, result in (await federation.ask(tasks, None)).items()}
+    tasks, maps = {site: Task(prepare=Task.Prepare(held_out=site in plan.test_sites)) for site in run.sites}, None
+    if isinstance(plan.input, Connectomes):
+        shared, maps = await _agree_on_atlas(federation, plan.input, store)
+        for task in tasks.values():
+            task.prepare.MergeFrom(shared)
+    cohorts = {site: result.cohort for site, result in (await federation.ask(tasks, maps)).items()}
     _require_alike(cohorts)
     if POOL in federation.members:  # after the others, whose cohorts it joins
         await federation.ask({POOL: Task(prepare=Task.Prepare())}, None)
@@ -52,6 +58,25 @@ async def _prepare(federation: Federation, plan: Plan, store: RunStore) -> None:
     for site, cohort in cohorts.items():
         run.cohorts[site].CopyFrom(cohort)
     store.save(run)
+
+
+async def _agree_on_atlas(
+    federation: Federation, wanted: Connectomes, store: RunStore
+) -> tuple[Task.Prepare, Tensors | None]:
+    """The maps travel as one set of tensors, each under its place in the plan."""
+    run = federation.run
+    files = [await asyncio.to_thread(store.load_attachment, run.id, index) for index in range(len(wanted.maps))]
+    maps = [MapNotes.of(file.notes, name) for file, name in zip(files, wanted.maps, strict=True)]
+    answers = await federation.ask(dict.fromkeys(run.sites, Task(survey=Task.Survey())), None)
+    surveys = {site: result.atlases for site, result in answers.items()}
+    regions = agree_on_regions(wanted.atlas, maps, run.origin.regions, surveys)
+    run.scan_worth.update(scan_worth(wanted.atlas, maps, surveys))
+    arrays = {
+        f"{index}/{name}": array for index, file in enumerate(files) for name, array in file.tensors.arrays().items()
+    }
+    return Task.Prepare(maps=[notes.model_dump_json() for notes in maps], regions=regions), Tensors.pack(
+        arrays
+    ) if maps else None
 
 
 def _require_alike(cohorts: Mapping[str, Cohort]) -> None:
@@ -120,7 +145,7 @@ async def _round(
         for site, rate in rates.items()
     }
     by_size = recipe.weighting == "size" and len(averaged) > 1
-    weights = {site: run.cohorts[site].train.scans if by_size else 1 for site in averaged}
+    weights = {site: run.cohorts[site].train.scans * run.scan_worth.get(site, 1) if by_size else 1 for site in averaged}
     model, trained = await federation.mean(tasks, model, weights)
     # The checkpoint is written while the sites validate it.
     saving = asyncio.create_task(asyncio.to_thread(store.save_checkpoint, run.id, index, number, model))

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from neurofed.cli import data, federation, training
+from neurofed.cli import atlas, data, federation, training
 from neurofed.cli.options import ConfigurableCommand
 from neurofed_common.errors import NeuroFedError
 
@@ -21,7 +21,7 @@ app = typer.Typer(
 
 for panel, commands in {
     "On one machine": (training.demo, training.local, training.predict, training.from_flightcase),
-    "A site's data": (data.check, data.preprocess),
+    "A site's data": (data.check, data.preprocess, atlas.extract),
     "Set up a federation": (
         federation.coordinator,
         federation.invite,
@@ -34,6 +34,12 @@ for panel, commands in {
 }.items():
     for command in commands:
         app.command(cls=ConfigurableCommand, rich_help_panel=panel)(command)
+app.command("import", cls=ConfigurableCommand, rich_help_panel="A site's data")(atlas.import_connectomes)
+
+maps = typer.Typer(no_args_is_help=True, help="Make, use and test maps between brain atlases.")
+for command in (atlas.fit, atlas.import_map, atlas.apply, atlas.show, atlas.experiment):
+    maps.command(command.__name__.removesuffix("_map"), cls=ConfigurableCommand)(command)
+app.add_typer(maps, name="atlas", rich_help_panel="On one machine")
 
 
 def _show_version(asked: bool) -> None:

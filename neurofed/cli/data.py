@@ -77,5 +77,5 @@ def preprocess(
         select=select,
         workers=workers,
     )
-    print(f"{done.scans} scans are in {out}, and {len(done.excluded)} were left out. Fingerprint: {done.fingerprint}")
+    print(f"Scans passed: {done.scans}. Left out: {len(done.excluded)}. Fingerprint: {done.fingerprint}")
     print(f"Look through the contact sheet: {done.contact_sheet}")

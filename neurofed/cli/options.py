@@ -30,6 +30,9 @@ Select = Annotated[
         metavar="KEY=VALUE,...", help="Which of several scans to use, as in acq=mprage or derivative=fmriprep."
     ),
 ]
+Maps = Annotated[
+    list[Path] | None, typer.Option("--map", metavar="FILE", help="A map to the model's atlas, beyond its own.")
+]
 
 _CONFIG_HELP = "A YAML file of these options. Each can also be a variable: --config is NEUROFED_CONFIG."
 

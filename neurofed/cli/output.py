@@ -54,7 +54,7 @@ def _print_label(result: "RunResult", label: str) -> None:
         if not test:
             rows.append((name, "too few", "", "", ""))
         elif has_classes:
-            rows.append((name, str(test.n), ratio(test.auc), ratio(test.balanced_accuracy), ""))
+            rows.append((name, str(test.auc_n or "too few"), ratio(test.auc), ratio(test.balanced_accuracy), ""))
         else:
             rows.append((name, str(test.n), figure(test.mae), figure(test.baseline_mae), ratio(test.pearson_r)))
     print_table(*rows)

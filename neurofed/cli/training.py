@@ -19,13 +19,16 @@ def demo(
     out: options.Out = Path(defaults.DEMO_OUT),
     overwrite: options.Overwrite = False,
     sites_only: Annotated[bool, typer.Option("--sites-only", help="Only write the sites, to start nodes on.")] = False,
+    connectomes: Annotated[
+        bool, typer.Option("--connectomes", help="Use connectomes in three atlases, not scans.")
+    ] = False,
 ) -> None:
     """Train brain age across three synthetic sites, and write a report."""
     show_log()
     if sites_only:
-        print(*neurofed.demo_sites(out).values(), sep="\n")
+        print(*neurofed.demo_sites(out, connectomes=connectomes).values(), sep="\n")
     else:
-        print_result(neurofed.demo(out, overwrite=overwrite), out)
+        print_result(neurofed.demo(out, connectomes=connectomes, overwrite=overwrite), out)
 
 
 def local(
@@ -86,10 +89,11 @@ def predict(
     data: Annotated[Path, typer.Argument(help="A BIDS folder.")],
     out: Annotated[Path, typer.Option(metavar="FILE.tsv", help="The table to write.")],
     select: options.Select = "",
+    maps: options.Maps = None,
 ) -> None:
     """Apply a run's model to every scan in a folder."""
     show_log()
-    predictions = neurofed.predict(run, data, out=out, select=select)
+    predictions = neurofed.predict(run, data, out=out, select=select, maps=maps or ())
     made = sum(row.prediction is not None for row in predictions)
     print(f"Wrote predictions for {made} of {len(predictions)} scans to {out}")
 

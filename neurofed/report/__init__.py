@@ -7,7 +7,9 @@ import yaml
 
 from neurofed.record import Record
 from neurofed.report import figures, tables
+from neurofed.report.edges import Edges
 from neurofed.results import RunResult
+from neurofed_common.regions import MapNotes
 from neurofed_node.report.look import render
 
 _LIBRARIES = ("torch", "monai", "numpy", "scipy", "nibabel", "SimpleITK", "deepbet")
@@ -16,7 +18,9 @@ _LIBRARIES = ("torch", "monai", "numpy", "scipy", "nibabel", "SimpleITK", "deepb
 def render_report(record: Record, result: RunResult) -> dict[str, str | None]:
     """Each file's text by its name. None for a figure that this run does not have."""
     plan, people = record.plan, tables.people(record)
+    edges = Edges.of(record)
     drawings = {
+        "edges": edges.figure(result.synthetic) if edges else None,
         "participant-flow": figures.participant_flow(people[-1], result),
         "learning-curves": figures.learning_curves(record, result),
         "test-results": figures.test_results(plan, result),
@@ -34,6 +38,7 @@ def render_report(record: Record, result: RunResult) -> dict[str, str | None]:
         result=result,
         run=record.run,
         people=people,
+        maps=[MapNotes.of(file.notes, name) for name, file in zip(plan.maps, record.files, strict=False)],
         drawings=drawings,
         digest=record.model.tensors.digest,
         parameters=sum(math.prod(spec.shape) for spec in record.model.tensors.layout.specs),
@@ -45,5 +50,6 @@ def render_report(record: Record, result: RunResult) -> dict[str, str | None]:
         "tables/cohort.csv": tables.cohort(people),
         "tables/participant-flow.csv": tables.flow(people),
         "tables/test-results.csv": tables.tests(result),
+        "tables/edges.csv": tables.as_csv(edges.strongest(1000)) if edges else None,
         "report.html": page,
     }

@@ -136,7 +136,7 @@ def _forest(axes: Axes, label: Label, rows: Sequence[_Row], result: RunResult) -
 def _forests(plan: Plan, places: Mapping[str, Tested], stressed: str, result: RunResult) -> str | None:
     by_label = {
         label: [
-            _Row(f"{name} (n = {figures.n})", figures, name == stressed)
+            _Row(f"{name} (n = {figures.auc_n or figures.n})", figures, name == stressed)
             for name, tested in places.items()
             if (figures := tested.labels[label.name])
         ]

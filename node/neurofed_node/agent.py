@@ -79,7 +79,8 @@ class Agent:
         if self._order is None or order.run_id != self._order.run_id:
             if self._working:
                 await self._stop_working()
-                await self._worker.restart()
+                if self._worker.busy or not self._settings.in_series:
+                    await self._worker.restart()
                 log.info("The run has ended.")
             workspace = Workspace(self._settings.state, order.run_id)
             await asyncio.to_thread(workspace.delete_others)

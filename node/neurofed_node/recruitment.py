@@ -5,8 +5,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from neurofed_common.errors import NeuroFedError, SiteError
-from neurofed_common.plan import Plan
+from neurofed_common.regions import MapNotes
 from neurofed_common.v1.task_pb2 import FAILURE_COHORT_TOO_SMALL
+from neurofed_node import ledger
+from neurofed_node.connectomes.atlas_map import AtlasMap
 from neurofed_node.datasets import numbers
 from neurofed_node.datasets.bids import Scan
 from neurofed_node.datasets.cohort import Cohort, Example, people_in, people_lost
@@ -14,9 +16,10 @@ from neurofed_node.datasets.dataset import Dataset
 from neurofed_node.datasets.labels import LabelTables
 from neurofed_node.datasets.selection import demographics, select
 from neurofed_node.datasets.splits import Part, split
-from neurofed_node.inputs.anatomy import Anatomy
-from neurofed_node.inputs.cache import Progress, TensorCache
+from neurofed_node.inputs import default_input, open_inputs
+from neurofed_node.inputs.cache import TensorCache
 from neurofed_node.settings import SiteSettings
+from neurofed_node.worker.job import Job
 
 log = logging.getLogger(__name__)
 
@@ -39,18 +42,37 @@ def without_rare_labels(examples: Sequence[Example], min_subjects: int) -> list[
     return kept
 
 
-def _recruit(site: SiteSettings, plan: Plan, held_out: bool, threads: int, progress: Progress) -> Cohort:
+def _maps(job: Job) -> list[AtlasMap]:
+    arrays = job.model.arrays() if job.model else {}
+    return [
+        AtlasMap(
+            MapNotes.model_validate_json(notes),
+            {name.partition("/")[2]: array for name, array in arrays.items() if name.startswith(f"{index}/")},
+        )
+        for index, notes in enumerate(job.task.prepare.maps)
+    ]
+
+
+def _recruit(site: SiteSettings, job: Job, threads: int) -> Cohort:
+    plan, held_out = job.plan, job.task.prepare.held_out
     for name in plan.columns:
         site.label(name)
     dataset = Dataset(site.data, site.selection)
-    scans, cache = Anatomy(dataset, plan.input), TensorCache(site.state / "volumes")
+    scans, cache = (
+        open_inputs(dataset, plan.input, _maps(job), job.task.prepare.regions),
+        TensorCache(site.state / "volumes"),
+    )
     tables = LabelTables(dataset.label_root, scans.found.values)
     eligible, labelled = select(tables, site, plan.labels, plan.where, scans.found)
+    if not site.in_series:
+        ledger.enter(site.state / "ledger.json", scans.found.values, eligible.values, site.min_subjects)
     others = demographics(tables, site, plan, labelled.values)
     cache.forget_all_but(scans.found.values)
     scans.forget_others(site.store)
-    tensors = scans.tensors(labelled.values, cache, site.store, threads, progress).after(labelled)
-    tensors.log(expected=eligible.skipped.keys() - scans.found.skipped.keys())
+    tensors = scans.tensors(labelled.values, cache, site.store, threads, job.progress).after(labelled)
+    tensors.apart_from(eligible.skipped.keys() - scans.found.skipped.keys()).log()
+    if scans.preprocesses:
+        log.warning("The contact sheet of these scans is quality.html, under %s.", site.store)
 
     # Everyone in the folder is split, so that no choice of label or condition moves anybody.
     parts: Mapping[str, Part] = split(dataset.people, site.state / "splits.json", site.min_subjects, site.split_seed)
@@ -82,10 +104,9 @@ def _recruit(site: SiteSettings, plan: Plan, held_out: bool, threads: int, progr
     return cohort
 
 
-def frozen_cohort(
-    path: Path, site: SiteSettings, plan: Plan, held_out: bool, threads: int, progress: Progress
-) -> Cohort:
-    """The cohort recorded at `path`, which is drawn up if this is the run's first task."""
+def frozen_cohort(site: SiteSettings, job: Job, threads: int) -> Cohort:
+    """The cohort recorded for this run, which is drawn up if there is none yet."""
+    path = job.folder / "cohort.json"
     if site.pool:
         members = [Cohort.load(state / path.relative_to(site.state), state) for state in site.pool]
         examples = [
@@ -95,14 +116,14 @@ def frozen_cohort(
         ]
         return members[0].model_copy(update={"examples": examples})
     if not path.exists():
-        _recruit(site, plan, held_out, threads, progress).save(path)
+        _recruit(site, job, threads).save(path)
     return Cohort.load(path, site.state)
 
 
 def survey(site: SiteSettings) -> None:
     """Find out at once, not at the first run, if the folder has no scans or lacks a label. Reads no image."""
     dataset = Dataset(site.data, site.selection)
-    scans = dataset.anatomy("T1w").values
+    scans = open_inputs(dataset, default_input(dataset), []).found.values
     tables = LabelTables(dataset.label_root, scans)
     for label in site.labels:
         if not (cells := tables.cells(label)):

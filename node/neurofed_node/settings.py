@@ -30,6 +30,7 @@ class SiteSettings(BaseModel, frozen=True):
     reports: Path | None = None  # likewise
     pool: tuple[Path, ...] = ()  # other nodes' state folders, whose training people this one joins, for `local`
     lazy_torch: bool = False  # for `local`, which knows when its plan needs no network
+    in_series: bool = False  # for an experiment of many short runs: one worker serves all, and writes no report
     threads: int | None = None
     split_seed: int | None = None  # in place of a secret, for someone who owns every site's data
     log_format: LogFormat = "text"

@@ -72,6 +72,26 @@ class Run(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class ScanWorthEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     ID_FIELD_NUMBER: _builtins.int
     NAME_FIELD_NUMBER: _builtins.int
     PLAN_FIELD_NUMBER: _builtins.int
@@ -89,6 +109,7 @@ class Run(_message.Message):
     BYTES_DOWN_FIELD_NUMBER: _builtins.int
     SUBMITTED_AT_FIELD_NUMBER: _builtins.int
     ENDED_AT_FIELD_NUMBER: _builtins.int
+    SCAN_WORTH_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     name: _builtins.str
     plan: _builtins.str
@@ -122,6 +143,10 @@ class Run(_message.Message):
     def submitted_at(self) -> _timestamp_pb2.Timestamp: ...
     @_builtins.property
     def ended_at(self) -> _timestamp_pb2.Timestamp: ...
+    @_builtins.property
+    def scan_worth(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """For connectomes: what a scan counts for at each site, out of 100. A mapped one counts for less."""
+
     def __init__(
         self,
         *,
@@ -142,10 +167,11 @@ class Run(_message.Message):
         bytes_down: _builtins.int = ...,
         submitted_at: _timestamp_pb2.Timestamp | None = ...,
         ended_at: _timestamp_pb2.Timestamp | None = ...,
+        scan_worth: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_split_seed", b"_split_seed", "ended_at", b"ended_at", "origin", b"origin", "split_seed", b"split_seed", "submitted_at", b"submitted_at"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_split_seed", b"_split_seed", "attachments", b"attachments", "bytes_down", b"bytes_down", "bytes_up", b"bytes_up", "cohorts", b"cohorts", "ended_at", b"ended_at", "error", b"error", "fits", b"fits", "id", b"id", "name", b"name", "origin", b"origin", "plan", b"plan", "scales", b"scales", "sites", b"sites", "split_seed", b"split_seed", "status", b"status", "submitted_at", b"submitted_at", "submitter", b"submitter"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_split_seed", b"_split_seed", "attachments", b"attachments", "bytes_down", b"bytes_down", "bytes_up", b"bytes_up", "cohorts", b"cohorts", "ended_at", b"ended_at", "error", b"error", "fits", b"fits", "id", b"id", "name", b"name", "origin", b"origin", "plan", b"plan", "scales", b"scales", "scan_worth", b"scan_worth", "sites", b"sites", "split_seed", b"split_seed", "status", b"status", "submitted_at", b"submitted_at", "submitter", b"submitter"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__split_seed: _TypeAlias = _typing.Literal["split_seed"]  # noqa: Y015
     _WhichOneofArgType__split_seed: _TypeAlias = _typing.Literal["_split_seed", b"_split_seed"]  # noqa: Y015
@@ -220,6 +246,7 @@ class Origin(_message.Message):
     DIGEST_FIELD_NUMBER: _builtins.int
     HEAD_FIELD_NUMBER: _builtins.int
     SITES_FIELD_NUMBER: _builtins.int
+    REGIONS_FIELD_NUMBER: _builtins.int
     digest: _builtins.str
     @_builtins.property
     def head(self) -> _containers.RepeatedCompositeFieldContainer[_task_pb2.LabelScale]:
@@ -229,16 +256,21 @@ class Origin(_message.Message):
     def sites(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Every site that it is known to have been trained at."""
 
+    @_builtins.property
+    def regions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The regions that it takes, if it is for connectomes."""
+
     def __init__(
         self,
         *,
         digest: _builtins.str = ...,
         head: _abc.Iterable[_task_pb2.LabelScale] | None = ...,
         sites: _abc.Iterable[_builtins.str] | None = ...,
+        regions: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "head", b"head", "sites", b"sites"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "head", b"head", "regions", b"regions", "sites", b"sites"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

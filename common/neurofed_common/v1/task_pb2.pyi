@@ -41,6 +41,7 @@ class _FailureEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Failure.Value
     FAILURE_GRID_TOO_COARSE: _Failure.ValueType  # 13
     FAILURE_MODEL_NOT_INSTALLED: _Failure.ValueType  # 14
     FAILURE_INIT_MISMATCH: _Failure.ValueType  # 15
+    FAILURE_COHORT_TOO_CLOSE: _Failure.ValueType  # 16
 
 class Failure(_Failure, metaclass=_FailureEnumTypeWrapper):
     """Why a site did not do a task."""
@@ -61,6 +62,7 @@ FAILURE_NON_FINITE: Failure.ValueType  # 12
 FAILURE_GRID_TOO_COARSE: Failure.ValueType  # 13
 FAILURE_MODEL_NOT_INSTALLED: Failure.ValueType  # 14
 FAILURE_INIT_MISMATCH: Failure.ValueType  # 15
+FAILURE_COHORT_TOO_CLOSE: Failure.ValueType  # 16
 Global___Failure: _TypeAlias = Failure  # noqa: Y015
 
 @_typing.final
@@ -70,6 +72,21 @@ class Task(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     @_typing.final
+    class Survey(_message.Message):
+        """Say which atlases the site's connectomes are in."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        def __init__(
+            self,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
     class Prepare(_message.Message):
         """Fix the cohort for this run, decode its scans, and describe it. The tensors are the plan's atlas maps."""
 
@@ -77,21 +94,27 @@ class Task(_message.Message):
 
         MAPS_FIELD_NUMBER: _builtins.int
         HELD_OUT_FIELD_NUMBER: _builtins.int
+        REGIONS_FIELD_NUMBER: _builtins.int
         held_out: _builtins.bool
         """The site is one of the plan's `test_sites`."""
         @_builtins.property
         def maps(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
             """Each map's notes, as JSON."""
 
+        @_builtins.property
+        def regions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+            """For connectomes: the regions that the model takes, in its order."""
+
         def __init__(
             self,
             *,
             maps: _abc.Iterable[_builtins.str] | None = ...,
             held_out: _builtins.bool = ...,
+            regions: _abc.Iterable[_builtins.int] | None = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["held_out", b"held_out", "maps", b"maps"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["held_out", b"held_out", "maps", b"maps", "regions", b"regions"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -176,6 +199,7 @@ class Task(_message.Message):
     TRAIN_FIELD_NUMBER: _builtins.int
     VALIDATE_FIELD_NUMBER: _builtins.int
     TEST_FIELD_NUMBER: _builtins.int
+    SURVEY_FIELD_NUMBER: _builtins.int
     ARM_FIELD_NUMBER: _builtins.int
     SCALES_FIELD_NUMBER: _builtins.int
     arm: _builtins.int
@@ -191,6 +215,8 @@ class Task(_message.Message):
     @_builtins.property
     def test(self) -> Global___Task.Test: ...
     @_builtins.property
+    def survey(self) -> Global___Task.Survey: ...
+    @_builtins.property
     def scales(self) -> _containers.RepeatedCompositeFieldContainer[Global___LabelScale]:
         """One for each of the plan's labels."""
 
@@ -202,14 +228,15 @@ class Task(_message.Message):
         train: Global___Task.Train | None = ...,
         validate: Global___Task.Validate | None = ...,
         test: Global___Task.Test | None = ...,
+        survey: Global___Task.Survey | None = ...,
         arm: _builtins.int = ...,
         scales: _abc.Iterable[Global___LabelScale] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["initialise", b"initialise", "kind", b"kind", "prepare", b"prepare", "test", b"test", "train", b"train", "validate", b"validate"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["initialise", b"initialise", "kind", b"kind", "prepare", b"prepare", "survey", b"survey", "test", b"test", "train", b"train", "validate", b"validate"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arm", b"arm", "initialise", b"initialise", "kind", b"kind", "prepare", b"prepare", "scales", b"scales", "test", b"test", "train", b"train", "validate", b"validate"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arm", b"arm", "initialise", b"initialise", "kind", b"kind", "prepare", b"prepare", "scales", b"scales", "survey", b"survey", "test", b"test", "train", b"train", "validate", b"validate"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["prepare", "initialise", "train", "validate", "test"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["prepare", "initialise", "train", "validate", "test", "survey"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -255,7 +282,7 @@ Global___LabelScale: _TypeAlias = LabelScale  # noqa: Y015
 
 @_typing.final
 class Result(_message.Message):
-    """Everything that a site says about a task, apart from model weights. It has no free text."""
+    """Everything that a site says about a task, apart from model weights. Its only text is an atlas's name."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -264,6 +291,7 @@ class Result(_message.Message):
     COHORT_FIELD_NUMBER: _builtins.int
     TRAINING_FIELD_NUMBER: _builtins.int
     SCORES_FIELD_NUMBER: _builtins.int
+    ATLASES_FIELD_NUMBER: _builtins.int
     failure: Global___Failure.ValueType
     """Set when the task was not done. The detail stays in the site's log."""
     seconds: _builtins.float
@@ -280,6 +308,10 @@ class Result(_message.Message):
     def scores(self) -> Global___Scores:
         """The answer to Validate or Test, and to Train with resamples. Absent when it would cover too few people."""
 
+    @_builtins.property
+    def atlases(self) -> _containers.RepeatedCompositeFieldContainer[Global___Atlas]:
+        """The answer to Survey: each atlas that enough people have."""
+
     def __init__(
         self,
         *,
@@ -288,14 +320,41 @@ class Result(_message.Message):
         cohort: Global___Cohort | None = ...,
         training: Global___Training | None = ...,
         scores: Global___Scores | None = ...,
+        atlases: _abc.Iterable[Global___Atlas] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["cohort", b"cohort", "scores", b"scores", "training", b"training"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cohort", b"cohort", "failure", b"failure", "scores", b"scores", "seconds", b"seconds", "training", b"training"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["atlases", b"atlases", "cohort", b"cohort", "failure", b"failure", "scores", b"scores", "seconds", b"seconds", "training", b"training"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Result: _TypeAlias = Result  # noqa: Y015
+
+@_typing.final
+class Atlas(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    REGIONS_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """As in the files' names: up to 60 letters and digits."""
+    @_builtins.property
+    def regions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """A region's number, or else a digest of its name."""
+
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        regions: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "regions", b"regions"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Atlas: _TypeAlias = Atlas  # noqa: Y015
 
 @_typing.final
 class Count(_message.Message):
@@ -462,6 +521,7 @@ class Preprocessing(_message.Message):
     REGISTERED_FIELD_NUMBER: _builtins.int
     DETOUR_VOXEL_MM_FIELD_NUMBER: _builtins.int
     DETOUR_SHAPE_FIELD_NUMBER: _builtins.int
+    REGIONS_FIELD_NUMBER: _builtins.int
     fingerprint: _builtins.int
     """A digest of the steps, their version, the template and the brain extractor's weights."""
     registered: _builtins.bool
@@ -470,6 +530,10 @@ class Preprocessing(_message.Message):
     """Set only if the scans were stored on a grid that is neither the standard one nor the plan's."""
     @_builtins.property
     def detour_shape(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def regions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """For connectomes, as in Task.Prepare."""
+
     def __init__(
         self,
         *,
@@ -477,10 +541,11 @@ class Preprocessing(_message.Message):
         registered: _builtins.bool = ...,
         detour_voxel_mm: _builtins.float = ...,
         detour_shape: _abc.Iterable[_builtins.int] | None = ...,
+        regions: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["detour_shape", b"detour_shape", "detour_voxel_mm", b"detour_voxel_mm", "fingerprint", b"fingerprint", "registered", b"registered"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["detour_shape", b"detour_shape", "detour_voxel_mm", b"detour_voxel_mm", "fingerprint", b"fingerprint", "regions", b"regions", "registered", b"registered"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,5 +1,6 @@
 """The files of a BIDS folder: their names, their sidecars, and the choice among several."""
 
+import functools
 import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -37,9 +38,14 @@ class Scan(NamedTuple):
         return root.joinpath(*filter(None, self), datatype)
 
 
+@functools.lru_cache(maxsize=1024)
+def _parsed(name: str) -> dict[str, str]:
+    return dict(parse_file_entities(name, _ENTITIES))
+
+
 def entities(path: Path) -> dict[str, str]:
     """The `key-value` pairs in a file's name."""
-    return dict(parse_file_entities(path.name, _ENTITIES))
+    return dict(_parsed(path.name))
 
 
 def suffix(path: Path) -> str:
@@ -90,7 +96,11 @@ def files_of(person: Path, datatypes: Iterable[str]) -> Iterator[tuple[Scan, lis
     """
     for session in (None, *(path.name for path in _listed(person, "ses-"))):
         scan = Scan(person.name, session)
-        if files := [path for name in datatypes for path in _listed(scan.folder(person.parent, name), "sub-")]:
+        base = scan.folder(person.parent, "")
+        folders = [
+            folder for name in datatypes for folder in (sorted(base.glob(name)) if "*" in name else [base / name])
+        ]
+        if files := [path for folder in folders for path in _listed(folder, "sub-")]:
             yield scan, files
 
 

@@ -1,8 +1,10 @@
 """How a column's cells become values: as numbers, or as the index of one of the plan's classes."""
 
+import logging
 import re
+import unicodedata
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
 from neurofed_common.errors import NeuroFedError
@@ -13,6 +15,8 @@ from neurofed_node.settings import LabelSource
 Reading = tuple[float | None, str | None]  # the value; and why there is none, or how it was interpreted
 Describe = Callable[[], Mapping[str, Any]]  # the column's entry in its sidecar
 
+log = logging.getLogger(__name__)
+
 _PER_YEAR = {"y|yrs?|years?": 1.0, "mos?|mths?|months?": 12.0, "w|wks?|weeks?": 365.25 / 7, "d|days?": 365.25}
 _AGES = (-1, 125)  # years, from before birth
 _SYNONYMS = ({"m", "male", "man"}, {"f", "female", "woman"})
@@ -21,7 +25,7 @@ _MAX_UNKNOWN_SHARE = 0.05  # more is another spelling or another class, and no s
 
 class Coding(Protocol):
     def reader(self, cells: Sequence[str], describe: Describe, where: str) -> Callable[[str], Reading]:
-        """What reads the cells of one table's column that are not missing."""
+        """What reads the cells of one table's column."""
 
     def require_sound(self, where: str) -> None:
         """Called once every cell has been read."""
@@ -31,6 +35,7 @@ class Numbers:
     def __init__(self, label: LabelSource) -> None:
         self._label = label
         self._as_typed: list[float] = []
+        self._words: set[str] = set()
         # A person's age now, and not a gestational age or an age gap.
         self._is_age = any(re.fullmatch(r"age(_at_(scan|mri|visit))?", heading(n)) for n in (label.name, label.column))
 
@@ -40,9 +45,12 @@ class Numbers:
         return lambda text: self._read(text, per_year)
 
     def _read(self, text: str, per_year: float) -> Reading:
+        if numbers.is_missing(text):
+            return None, None
         try:
             value, note = numbers.parse_number(text)
         except ValueError as error:
+            self._words.add(text)
             return None, str(error)
         if value in self._label.missing_values:
             return None, None
@@ -53,6 +61,9 @@ class Numbers:
         return value, note and f'"{text}" is read as {note}, {value:g}'
 
     def require_sound(self, where: str) -> None:
+        if self._words and not self._as_typed:
+            words = ", ".join(sorted(self._words)[:20])
+            raise NeuroFedError(f"{where} holds no numbers, but {words}. To predict those, name them in `classes`.")
         numbers.refuse_codes(self._as_typed, self._label.real_values, where)
 
 
@@ -67,7 +78,17 @@ def _units_per_year(units: object, where: str) -> float:
 
 
 def _spelling(text: str) -> str:
-    return re.sub(r"^(\d+)[.,]0*$", r"\1", heading(text))
+    """`01`, `1.0` and `1,00` are all `1`."""
+    text = heading(unicodedata.normalize("NFKC", text))
+    return f"{float(text.replace(',', '.')):.12g}" if re.fullmatch(r"[+-]?\d+([.,]\d*)?", text) else text
+
+
+def classes_among(cells: Iterable[str]) -> list[str]:
+    """The classes that a column spells, with the commonest first."""
+    names = Counter(
+        next((max(same, key=len) for same in _SYNONYMS if text in same), text) for text in map(_spelling, cells)
+    )
+    return [name for name, _ in names.most_common()]
 
 
 class Classes:
@@ -76,7 +97,7 @@ class Classes:
     def __init__(self, label: LabelSource, classes: Sequence[Sequence[str]], exhaustive: bool = True) -> None:
         """Unless the classes are `exhaustive`, any number of people may be in none of them."""
         self._classes, self._exhaustive = classes, exhaustive
-        self._missing = {f"{value:g}" for value in label.missing_values}
+        self._missing = {f"{value:.12g}" for value in label.missing_values}
         self._index = {_spelling(text): index for index, spellings in enumerate(classes) for text in spellings}
         for synonyms in _SYNONYMS:
             for known in synonyms & self._index.keys():
@@ -95,7 +116,7 @@ class Classes:
 
     def _read(self, text: str, meanings: Mapping[str, str]) -> Reading:
         spelling = _spelling(text)
-        if spelling in self._missing:
+        if spelling in self._missing or (spelling not in self._index and numbers.is_missing(text)):
             return None, None
         self._spellings.add(text)
         # The site's own key to its codes comes first: its 1 may be another site's 2.
@@ -109,6 +130,11 @@ class Classes:
     def require_sound(self, where: str) -> None:
         unknown = self._unknown.total()
         common = unknown > max(1, _MAX_UNKNOWN_SHARE * (unknown + self._found.total()))
+        for index, spellings in enumerate(self._classes):
+            if not self._exhaustive and not self._found[index]:
+                log.warning(
+                    '%s has nobody with "%s". It has: %s.', where, spellings[0], ", ".join(sorted(self._spellings)[:20])
+                )
         if unknown and self._exhaustive and (common or len(self._found) < len(self._classes)):
             wanted = ", ".join("|".join(spellings) for spellings in self._classes)
             raise NeuroFedError(

@@ -52,6 +52,10 @@ class Dataset:
     def people(self) -> list[str]:
         return [folder.name for folder in bids.people(self.root)]
 
+    @property
+    def has_anatomy(self) -> bool:
+        return any(next(self.root.glob(f"sub-*/{within}anat/sub-*_T1w.nii*"), None) for within in ("", "ses-*/"))
+
     def files(self, datatypes: Sequence[str], wanted: Callable[[Path], bool], what: str) -> Findings[list[Path]]:
         """Each session's wanted files that fit the selection. A person with none is skipped."""
         found = Findings[list[Path]]()

@@ -41,6 +41,12 @@ class Findings(Generic[Value]):
     def excluded(self) -> list[Excluded]:
         return [Excluded(*scan, self.skipped[scan]) for scan in sorted(self.skipped, key=str)]
 
+    def apart_from(self, expected: Collection[Scan]) -> "Findings[Value]":
+        """Without those whom the plan itself leaves out."""
+        return Findings(
+            self.values, {scan: why for scan, why in self.skipped.items() if scan not in expected}, self.notes
+        )
+
     @property
     def mostly_skipped(self) -> str | None:
         """A warning, if one is due."""
@@ -48,12 +54,9 @@ class Findings(Generic[Value]):
             return None
         return f"Most scans were skipped: only {len(self.values)} of {len(self.values) + len(self.skipped)} are usable."
 
-    def log(self, expected: Collection[Scan] = ()) -> None:
-        """Nothing is said of the `expected`, whom the plan itself leaves out."""
-        faulty = Findings(self.values, {scan: why for scan, why in self.skipped.items() if scan not in expected})
-        for scan in sorted(faulty.skipped, key=str):
-            log.warning("Skipped %s: %s.", scan, self.skipped[scan])
-        for scan in sorted(self.notes, key=str):
-            log.warning("Kept %s: %s.", scan, self.notes[scan])
-        if faulty.mostly_skipped:
-            log.error("%s", faulty.mostly_skipped)
+    def log(self) -> None:
+        for verb, reasons in (("Skipped", self.skipped), ("Kept", self.notes)):
+            for scan in sorted(reasons, key=str):
+                log.warning("%s %s: %s.", verb, scan, reasons[scan])
+        if self.mostly_skipped:
+            log.error("%s", self.mostly_skipped)

@@ -20,6 +20,8 @@ from neurofed_node.settings import LabelSource
 
 log = logging.getLogger(__name__)
 
+_GAPS = ("", "n/a", "na", "nan")  # even among words, where `none` may be a class
+
 
 class Source(NamedTuple):
     table: Table  # with no columns if it cannot be read
@@ -71,18 +73,21 @@ class LabelTables:
                 where = f'"{label.column}" in {source.table.path}'
                 read = coding.reader([row.text for row in rows], lambda s=source: self._describe(s, label), where)  # type: ignore[misc]
                 for row in (row for row in rows if row.scan.person in people):
-                    value, remark = (None, row.fault) if row.fault or numbers.is_missing(row.text) else read(row.text)
+                    value, remark = (None, row.fault) if row.fault else read(row.text)
                     entries[row.scan].append((row, value, remark))
             coding.require_sound(f'The column "{label.column}" in {self.root}')
         except NeuroFedError as error:
             raise SiteError(FAILURE_LABELS_UNREADABLE, str(error)) from None
+        listed = {scan.person for scan in entries}
         for scan in scans:
             _settle(labels, scan, entries.get(scan) or entries.get(Scan(scan.person), []), label.column)
+            if scan.person not in listed:
+                labels.skipped[scan] = f"it has no {label.column}, since no row has its ID"
         return labels
 
     def cells(self, label: LabelSource) -> list[str]:
         """The column as it was typed, without its gaps."""
-        return [row.text for _, rows in self._rows_by_source(label) for row in rows if not numbers.is_missing(row.text)]
+        return [row.text for _, rows in self._rows_by_source(label) for row in rows if row.text.casefold() not in _GAPS]
 
     def rows(self, source: Source) -> Iterator[tuple[Scan | None, list[str]]]:
         """Each row, with whom it is about, if that person has scans."""

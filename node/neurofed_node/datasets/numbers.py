@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Collection, Sequence
 
 from neurofed_common.errors import NeuroFedError
@@ -20,7 +21,10 @@ def is_missing(cell: str) -> bool:
 
 
 def are_mostly_numbers(cells: Collection[str]) -> bool:
-    return sum(bool(re.match(r"[+−-]?[.,]?\d", cell)) for cell in cells) > len(cells) / 2
+    filled = [cell for cell in cells if not is_missing(cell)]
+    return (
+        sum(bool(re.fullmatch(r"(?i)[\d\s.,'+−–-]*\d(e[+-]?\d+)?[\s.,+]*", cell)) for cell in filled) > len(filled) / 2
+    )
 
 
 def _is_ambiguous(cell: str, mark: str) -> bool:
@@ -45,7 +49,7 @@ def require_clear_marks(cells: Collection[str], where: str) -> None:
 
 def parse_number(cell: str) -> tuple[float, str | None]:
     """A cell's value, with a note if it had to be interpreted. Raises ValueError if it has none."""
-    text = cell.casefold().replace("−", "-").replace("–", "-")
+    text = unicodedata.normalize("NFKC", cell).casefold().replace("−", "-").replace("–", "-")
     text = re.sub(r"(?<=\d)[\s'\u2019](?=\d{3}\b)", "", text)
     for thousands, decimal in (",.", ".,"):
         if re.fullmatch(_GROUPED.format(thousands, decimal), text) and not _is_ambiguous(text, thousands):

@@ -30,8 +30,8 @@ def _meeting(
 ) -> Findings[float]:
     source = site.label(name)
     if not isinstance(condition, Range):
-        spellings = [text.strip() for value in condition for text in value.split("|")]
-        return tables.read(source, scans, Classes(source, [spellings], exhaustive=False))
+        values = [[text.strip() for text in value.split("|")] for value in condition]
+        return tables.read(source, scans, Classes(source, values, exhaustive=False))
     found = tables.read(source, scans)
     low, high = (
         -math.inf if condition.min is None else condition.min,

@@ -30,6 +30,7 @@ from neurofed_node.preprocessing.records import Record, all_records, preprocesse
 log = logging.getLogger(__name__)
 
 _LOG_EVERY = 20  # scans
+_WHOLE_BYTES = 32 * 2**20  # `check` decodes a dataset up to this size unasked
 
 
 class Anatomy:
@@ -66,7 +67,7 @@ class Anatomy:
     def _space(self) -> str:
         return space_of(next(iter(self.found.values.values())))
 
-    def files(self, scans: Collection[Scan]) -> Findings[Sequence[Path]]:
+    def _files(self, scans: Collection[Scan]) -> Findings[Sequence[Path]]:
         """Each scan's file of each contrast."""
         found = Findings[Sequence[Path]]()
         for scan in scans:
@@ -81,8 +82,13 @@ class Anatomy:
                 found.values[scan] = list(filter(None, paths.values()))
         return found
 
-    def inspect(self, files: Findings[Sequence[Path]], store: Path | None, thorough: bool) -> Findings[Sequence[Path]]:
-        """What can be known of these files without preprocessing them. `store` may hold earlier verdicts."""
+    def inspect(
+        self, scans: Collection[Scan], store: Path | None, thorough: bool
+    ) -> tuple[Findings[Sequence[Path]], bool]:
+        """What can be known without preprocessing, and whether every voxel was read. `store` may hold verdicts."""
+        files = self._files(scans)
+        sizes = (path.stat().st_size for paths in files.values.values() for path in paths if path.exists())
+        thorough = thorough or sum(sizes) <= _WHOLE_BYTES
 
         def look(scan: Scan) -> tuple[str | None, str | None]:
             try:
@@ -106,13 +112,13 @@ class Anatomy:
                 if scan in found.values and record.verdicts["T1w"].origin.stamp == stamp(self.found.values[scan])
             }
             found = _passed(records, found, self._wanted.modality)
-        return found.after(files)
+        return found.after(files), thorough
 
     def tensors(
         self, scans: Collection[Scan], cache: TensorCache, store: Path, threads: int, progress: Progress
     ) -> Findings[Path]:
         """Raw scans are preprocessed into `store`, once."""
-        files = self.files(scans)
+        files = self._files(scans)
         if self.preprocesses:
             files = self._preprocess(files, store, threads, progress)
         route = [self._stored, *filter(None, [self._detour]), self._wanted.grid]
@@ -137,15 +143,13 @@ class Anatomy:
     def _preprocess(
         self, files: Findings[Sequence[Path]], store: Path, threads: int, progress: Progress
     ) -> Findings[Sequence[Path]]:
-        from neurofed_node.preprocessing.contact_sheet import SHEET_FILE
         from neurofed_node.preprocessing.derivative import Derivative
 
         folder, contrasts = self._own_folder(store), self._wanted.modality
 
         def report(done: int, total: int) -> None:
             if total and (done == total or done % _LOG_EVERY == 0):
-                sheet = f" Look through {folder / SHEET_FILE}" * (done == total)
-                log.warning("Preprocessed %d of %d new scans.%s", done, total, sheet)
+                log.warning("Preprocessed %d of %d new scans.", done, total)
             progress(done / (total or 1))
 
         store.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -1,12 +1,13 @@
-"""The networks that a plan can name. Each maps scans (N, channels, X, Y, Z) to outputs (N, outputs)."""
+"""The networks. Each maps scans (N, channels, X, Y, Z), or edges (N, E), to outputs (N, outputs)."""
 
 from importlib.metadata import entry_points
+from itertools import pairwise
 
 from torch import nn
 
 from neurofed_common.errors import SiteError
 from neurofed_common.networks import PLUGIN
-from neurofed_common.plan import Plan
+from neurofed_common.plan import Connectomes, Plan
 from neurofed_common.v1.task_pb2 import FAILURE_MODEL_NOT_INSTALLED
 from neurofed_node.models.morphometry import morphometry
 from neurofed_node.models.sfcn import sfcn
@@ -42,8 +43,23 @@ def _plugin(name: str, channels: int, outputs: int, shape: tuple[int, ...]) -> n
     return network
 
 
-def build_network(plan: Plan) -> nn.Module:
-    channels, outputs = len(plan.input.modality), sum(label.outputs for label in plan.labels)
+def _mlp(edges: int, outputs: int) -> nn.Module:
+    """FLECHA's."""
+    layers: list[nn.Module] = []
+    for wide, narrow in pairwise((edges, 64, 8)):
+        layers += [nn.Linear(wide, narrow), nn.BatchNorm1d(narrow), nn.ReLU(), nn.Dropout(0.25)]
+    return nn.Sequential(*layers, nn.Linear(8, outputs))
+
+
+def build_network(plan: Plan, edges: int = 0) -> nn.Module:
+    outputs = sum(label.outputs for label in plan.labels)
+    if isinstance(plan.input, Connectomes):
+        return (
+            _mlp(edges, outputs)
+            if plan.model == "mlp"
+            else _plugin(plan.model.removeprefix(PLUGIN), 1, outputs, (edges,))
+        )
+    channels = len(plan.input.modality)
     if plan.model == "sfcn":
         return sfcn(channels, outputs)
     if plan.model == "morphometry":

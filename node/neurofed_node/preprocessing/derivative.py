@@ -15,6 +15,7 @@ from neurofed_common.grid import Grid
 from neurofed_node import machine
 from neurofed_node.datasets.bids import Scan
 from neurofed_node.datasets.dataset import DESCRIPTION_FILE, SYNTHETIC_KEYWORD, Dataset
+from neurofed_node.datasets.labels import LabelTables
 from neurofed_node.preprocessing import recipe, records
 from neurofed_node.preprocessing.contact_sheet import SHEET_FILE, TABLE_FILE, write_contact_sheet
 from neurofed_node.preprocessing.label_copies import copy_labels
@@ -66,9 +67,10 @@ class Derivative:
             draft.write_text(json.dumps(description, indent=2) + "\n")
         (self.root / ".bidsignore").write_text(f"{records.FOLDER}\n{SHEET_FILE}\n{TABLE_FILE}\n")
 
-    def copy_labels(self, scans: Collection[Scan]) -> None:
+    def copy_labels(self, tables: LabelTables) -> None:
+        """Of the people who are here, whichever job brought them."""
         with taking_turns(self.root / _LOCK_FILE):
-            copy_labels(self._source.label_root, scans, self.root)
+            copy_labels(tables, {scan.person for scan in records.all_records(self.root)}, self.root)
 
     def update(
         self, t1ws: Mapping[Scan, Path], contrasts: Sequence[str], workers: int, progress: Callable[[int, int], None]

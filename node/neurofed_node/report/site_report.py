@@ -70,6 +70,7 @@ def _figure(label: Label, truth: Floats, predicted: Floats) -> str:
 def write_site_report(
     folder: Path, run_id: str, plan: Plan, cohort: Cohort, by_arm: Mapping[str, Sequence[Floats]]
 ) -> None:
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     examples, table, figures = cohort.part("test"), dict[str, list[Cell]](), {}
     for index, label in enumerate(plan.labels):
         truth = [example.labels[index] for example in examples]

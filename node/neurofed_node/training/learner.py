@@ -1,10 +1,14 @@
 """What a site needs of a model, whether it is a network or ridge regression."""
 
+import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Protocol
 
-from neurofed_common.plan import Plan
+import numpy as np
+
+from neurofed_common.plan import Input, Plan
+from neurofed_common.preprocessing import Prepared
 from neurofed_common.tensors import Tensors
 from neurofed_node.outputs import Floats, Targets
 
@@ -30,11 +34,16 @@ class Learner(Protocol):
         """Train round `number`, and return the loss of each batch."""
 
 
-def build_learner(plan: Plan) -> Learner:
+def build_learner(plan: Plan, prepared: Prepared) -> Learner:
+    edges = math.comb(len(prepared.regions), 2)
     if plan.model == "ridge":
         from neurofed_node.training.ridge import Ridge
 
-        return Ridge.for_scans(plan)
+        return (
+            Ridge.for_scans(plan.labels, plan.input)
+            if isinstance(plan.input, Input)
+            else Ridge(plan.labels, edges, np.load)
+        )
     from neurofed_node.training.trainer import Trainer  # importing torch takes seconds
 
-    return Trainer(plan)
+    return Trainer(plan, edges=edges)

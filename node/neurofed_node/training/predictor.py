@@ -21,13 +21,14 @@ from neurofed_node.training.precision import Compute
 
 
 class Predictor:
-    def __init__(self, plan: Plan, compute: Compute | None = None) -> None:
+    def __init__(self, plan: Plan, compute: Compute | None = None, edges: int = 0) -> None:
+        """`edges` is the length of a connectome's vector."""
         self.plan = plan
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(plan.seed)
-            self.network = build_network(plan)
+            self.network = build_network(plan, edges)
         name, self.encode = trained_part(self.network, plan.transfer == "shallow")
-        self.compute = compute or Compute.best(mixed=plan.training.precision == "auto" and not self.encode)
+        self.compute = compute or Compute.best(mixed=plan.training.precision == "auto" and not (self.encode or edges))
         # A lab's own code may count on the usual memory layout.
         self.compute.adapt(self.network, relayout=not plan.model.startswith(PLUGIN)).eval()
         self.trained = self.network.get_submodule(name)

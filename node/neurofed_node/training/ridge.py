@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from neurofed_common.grid import Grid
-from neurofed_common.plan import Label, Plan
+from neurofed_common.plan import Input, Label
 from neurofed_common.tensors import Tensors
 from neurofed_node.anatomy.grid import coarsen
 from neurofed_node.outputs import Floats, Targets, spans
@@ -67,11 +67,11 @@ class Ridge:
         self._solver: tuple[int, _Solver] | None = None  # one label's: each holds a copy of the features
 
     @classmethod
-    def for_scans(cls, plan: Plan) -> Self:
+    def for_scans(cls, labels: Sequence[Label], scans: Input) -> Self:
         """Voxels are averaged to 4 mm, unless they are larger, and smoothed by one voxel."""
         from scipy import ndimage
 
-        grid, voxel_mm = plan.input.grid, max(plan.input.voxel_mm, _VOXEL_MM)
+        grid, voxel_mm = scans.grid, max(scans.voxel_mm, _VOXEL_MM)
         x, y, z = (math.ceil(round(side * grid.voxel_mm / voxel_mm, 6)) for side in grid.shape)
 
         def features(path: Path) -> NDArray[Any]:
@@ -81,7 +81,7 @@ class Ridge:
             ]
             return ndimage.gaussian_filter(np.stack(channels), (0, 1, 1, 1)).ravel()
 
-        return cls(plan.labels, len(plan.input.modality) * x * y * z, features)
+        return cls(labels, len(scans.modality) * x * y * z, features)
 
     def weights(self) -> Tensors:
         return Tensors.pack(self._model.arrays())

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from neurofed_common.plan import Plan
+from neurofed_common.plan import Input, Plan
 from neurofed_common.tensors import Tensors
 from neurofed_node.models.parts import Standardise
 from neurofed_node.outputs import Floats, Targets, spans
@@ -28,8 +28,8 @@ _GRAPHED = ("densenet", "sfcn")  # the networks that are known to replay well
 class Trainer(Predictor):
     """AdamW. Its moments carry over from round to round, and never leave the site."""
 
-    def __init__(self, plan: Plan, compute: Compute | None = None) -> None:
-        super().__init__(plan, compute)
+    def __init__(self, plan: Plan, compute: Compute | None = None, edges: int = 0) -> None:
+        super().__init__(plan, compute, edges)
         device = self.compute.device
         parameters = {name: weight for name, weight in self.trained.named_parameters() if weight.requires_grad}
         self._optimiser = torch.optim.AdamW(parameters.values(), weight_decay=plan.training.weight_decay, fused=True)
@@ -97,25 +97,29 @@ class Trainer(Predictor):
         recipe, device = self.plan.training, self.compute.device
         rng = np.random.default_rng([self.plan.seed, number])  # by round, so that a restart repeats it
         shuffling = rng if recipe.shuffle else None
-        order = np.concatenate([batches.epoch(len(inputs), recipe.batch_size, shuffling) for _ in range(recipe.epochs)])
+        an_epoch = math.ceil(len(inputs) / recipe.batch_size)
+        steps = recipe.steps or recipe.epochs * an_epoch
+        epochs = [batches.epoch(len(inputs), recipe.batch_size, shuffling) for _ in range(math.ceil(steps / an_epoch))]
+        order = np.concatenate(epochs)[:steps]
         groups = [[inputs[index] for index in row] for row in order]
         wanted = torch.tensor(np.stack(targets, -1)[order], dtype=torch.float32, device=device)
-        reach = max(1, round(_SHIFT_MM / self.plan.input.voxel_mm))
-        augmenting = recipe.augment and not self.encode
+        reach = 0  # in voxels; none means no augmentation
+        if recipe.augment and not self.encode and isinstance(self.plan.input, Input):
+            reach = max(1, round(_SHIFT_MM / self.plan.input.voxel_mm))
         self._optimiser.param_groups[0]["lr"] = rate
         self._measure_features(inputs, [layer for layer in self._standardisers if not layer.is_measured])
         losses = torch.zeros(len(order), device=device)  # read once, at the end, so that no step waits for the GPU
         torch.manual_seed(int(rng.spawn(1)[0].integers(2**63)))  # for dropout
         self.trained.train()
         for step, batch in enumerate(self.inputs(groups)):
-            losses[step] = self.gradients(batches.augment(batch, reach, rng) if augmenting else batch, wanted[step])
+            losses[step] = self.gradients(batches.augment(batch, reach, rng) if reach else batch, wanted[step])
             self._scaler.step(self._optimiser)
             self._scaler.update()
             progress((step + 1) / len(order))
         self.trained.eval()
         self._measure_features(inputs, self._standardisers)
         if recipe.batch_statistics == "measured" and self._batch_norms:
-            self._measure_batch_statistics(groups[: min(_STATISTICS_BATCHES, len(order) // recipe.epochs)])
+            self._measure_batch_statistics(groups[: min(_STATISTICS_BATCHES, an_epoch)])
         return losses.double().cpu().numpy()
 
     def _measure_features(self, inputs: Sequence[Path], layers: Sequence[Standardise]) -> None:

@@ -46,7 +46,9 @@ class ArmAtSite:
         self._arm, self._cohort, self._site, self._folder = self._arms[self.index], cohort, site, job.folder
         self._plan, self._frozen = self._arm.plan, job.folder / "frozen.safetensors"
         self._learner: Learner = (
-            _on_demographics(job, cohort) if self._arm.kind == "demographics" else build_learner(self._plan)
+            _on_demographics(job, cohort)
+            if self._arm.kind == "demographics"
+            else build_learner(self._plan, cohort.prepared)
         )
         self._moments_round = 0
         if self._plan.transfer == "shallow" and not job.task.HasField("initialise"):
@@ -121,10 +123,7 @@ class ArmAtSite:
 
     def test(self, job: Job, model: Tensors) -> Result:
         """Also writes the site's own report, which stays here."""
-        from neurofed_node.report.site_report import write_site_report  # matplotlib is slow to import
-
         scales, report = job.task.scales, self._site.report_folder(job.run_id)
-        report.mkdir(mode=0o700, parents=True, exist_ok=True)
         if self._arm.kind == "fine-tuned":
             self._keep_model(job, model, report / "fine-tuned")
         if examples := self._cohort.part("test"):
@@ -136,7 +135,10 @@ class ArmAtSite:
             for name, file in files.items()
             if file.exists()
         }
-        write_site_report(report, job.run_id, job.plan, self._cohort, by_arm)
+        if not self._site.in_series:
+            from neurofed_node.report.site_report import write_site_report  # matplotlib is slow to import
+
+            write_site_report(report, job.run_id, job.plan, self._cohort, by_arm)
         if not examples:
             return Result()
         own, rivals = by_arm[self._arm.name], by_arm.get("federated") if self.index else None
@@ -146,5 +148,6 @@ class ArmAtSite:
         whole = load_weights(self._frozen).tensors.overlaid(model) if self._plan.transfer == "shallow" else model
         facts: dict[str, Any] = {"preprocessing": self._cohort.prepared, "split_seed": self._site.split_seed}
         card = ModelCard.of(job.plan, job.task.scales, run=job.run_id, synthetic=self._cohort.synthetic, **facts)
+        folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         folder.mkdir(exist_ok=True)
         save_weights(folder / MODEL_FILE, whole, card.notes)

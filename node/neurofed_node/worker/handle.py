@@ -32,6 +32,7 @@ class Worker:
         self._answers = asyncio.Queue[DeliverRequest | None]()
         self._process: Process | None = None
         self._reader: asyncio.Task[None] | None = None
+        self.busy = False
 
     async def restart(self) -> None:
         """A fresh process, which holds no GPU memory and has its imports done when the next run comes."""
@@ -60,7 +61,9 @@ class Worker:
             assert self._process.stdin
             if self._process.returncode is None:
                 self._process.stdin.write(frame(order))
-                if answer := await self._answers.get():
+                self.busy = True
+                answer, self.busy = await self._answers.get(), False
+                if answer:
                     return answer
             log.warning("The worker ended with status %s. Starting another.", self._process.returncode)
             self._heartbeat.retries += 1

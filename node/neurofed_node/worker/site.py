@@ -4,11 +4,14 @@ import logging
 
 from neurofed_common.allocator import tune_for_training
 from neurofed_common.errors import SiteError
+from neurofed_common.plan import Connectomes
 from neurofed_common.tensors import Tensors
 from neurofed_common.v1 import node_pb2, task_pb2
 from neurofed_common.v1.task_pb2 import Result
 from neurofed_node import machine, release
 from neurofed_node.datasets.cohort import Cohort
+from neurofed_node.datasets.dataset import Dataset
+from neurofed_node.inputs.connectomes import atlases_in
 from neurofed_node.recruitment import frozen_cohort
 from neurofed_node.settings import SiteSettings
 from neurofed_node.worker.arm import ArmAtSite
@@ -18,13 +21,14 @@ log = logging.getLogger(__name__)
 
 
 class Site:
-    """Keeps the cohort and the present arm's model warm. A worker process serves one run, so neither goes stale."""
+    """Keeps the cohort and the present arm's model warm."""
 
     def __init__(self, settings: SiteSettings) -> None:
         tune_for_training()
         self._settings, self._threads = settings, settings.threads or machine.cores()
         self._cohort: Cohort | None = None
         self._arm: ArmAtSite | None = None
+        self._run_id = ""
         self._on_gpu = False
         if not settings.lazy_torch:
             self._start_torch()
@@ -56,9 +60,12 @@ class Site:
 
     def _perform(self, job: Job) -> tuple[Result, Tensors | None]:
         task, site = job.task, self._settings
-        if not self._cohort:
-            path = job.folder / "cohort.json"
-            self._cohort = frozen_cohort(path, site, job.plan, task.prepare.held_out, self._threads, job.progress)
+        if task.HasField("survey") and isinstance(job.plan.input, Connectomes):
+            return Result(
+                atlases=atlases_in(Dataset(site.data, site.selection), job.plan.input, site.min_subjects)
+            ), None
+        if not self._cohort or job.run_id != self._run_id:
+            self._cohort, self._arm, self._run_id = frozen_cohort(site, job, self._threads), None, job.run_id
         if task.HasField("prepare"):
             return Result(cohort=release.describe(self._cohort, job.plan, site.min_subjects)), None
         # First weights come from the seed alone: a trained network leaves only as the answer to Train.

@@ -1,0 +1,1 @@
+"""Connectomes: reading them, mapping them between atlases, and their features."""
