@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from neurofed.flightcase import from_flightcase
     from neurofed.importing import extract, import_connectomes
     from neurofed.local_federation import local
+    from neurofed.matching.command import match
+    from neurofed.matching.experiments import match_experiment, match_sweep
     from neurofed.prediction import predict
     from neurofed.preprocessing import preprocess
     from neurofed.results import RunResult
@@ -39,6 +41,9 @@ __all__ = [
     "invite",
     "local",
     "login",
+    "match",
+    "match_experiment",
+    "match_sweep",
     "node",
     "predict",
     "preprocess",
@@ -63,6 +68,9 @@ _HOMES = {
     "import_connectomes": "neurofed.importing",
     "from_flightcase": "neurofed.flightcase",
     "local": "neurofed.local_federation",
+    "match": "neurofed.matching.command",
+    "match_experiment": "neurofed.matching.experiments",
+    "match_sweep": "neurofed.matching.experiments",
     "node": "neurofed.servers",
     "predict": "neurofed.prediction",
     "preprocess": "neurofed.preprocessing",

@@ -16,14 +16,12 @@ from neurofed_common.plan import Label, Plan, load_plan, parse_plan
 from neurofed_common.preprocessing import Prepared
 from neurofed_node import release
 from neurofed_node.connectomes.atlas_map import AtlasMap
-from neurofed_node.datasets import numbers
 from neurofed_node.datasets.bids import parse_selection
-from neurofed_node.datasets.codings import classes_among
 from neurofed_node.datasets.cohort import Cohort, Example, people_in, people_lost
 from neurofed_node.datasets.dataset import Dataset
 from neurofed_node.datasets.findings import Excluded
 from neurofed_node.datasets.labels import LabelTables
-from neurofed_node.datasets.selection import demographics
+from neurofed_node.datasets.selection import demographics, spelt_classes
 from neurofed_node.datasets.selection import select as select_people
 from neurofed_node.datasets.splits import split
 from neurofed_node.inputs import default_input, open_inputs
@@ -31,7 +29,6 @@ from neurofed_node.recruitment import without_rare_labels
 from neurofed_node.settings import LabelSource, SiteSettings, parse_labels
 
 _BINS = 10
-_MAX_CLASSES = 50
 
 
 @dataclass(frozen=True)
@@ -74,16 +71,7 @@ def _distribution(label: Label, column: Iterable[float | None]) -> Distribution:
 
 
 def _plan_for(tables: LabelTables, sources: Sequence[LabelSource]) -> Plan:
-    """With no plan to name the classes, a column of words has those that it spells."""
-    classes = {}
-    for source in sources:
-        if (cells := tables.cells(source)) and not numbers.are_mostly_numbers(cells):
-            if len(names := classes_among(cell.replace("|", " ")[:100] for cell in cells)[:_MAX_CLASSES]) < 2:
-                raise NeuroFedError(
-                    f'Everyone has the same "{source.column}", {cells[0]}. Give --plan to name its classes.'
-                )
-            classes[source.name] = sorted(names)
-    keys = {"label": [source.name for source in sources], "classes": classes}
+    keys = {"label": [source.name for source in sources], "classes": spelt_classes(tables, sources)}
     return parse_plan({"name": "check", "input": {"modality": "T1w"}, "model": "ridge", **keys})
 
 

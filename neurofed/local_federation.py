@@ -20,6 +20,8 @@ from neurofed_common.identity import OWNER_FILE
 from neurofed_common.plan import Plan, parse_plan
 from neurofed_common.text import check_member_name
 from neurofed_node import machine
+from neurofed_node.datasets.bids import parse_selection
+from neurofed_node.recruitment import survey
 from neurofed_node.settings import LabelSource, SiteSettings, parse_labels
 
 if TYPE_CHECKING:
@@ -40,9 +42,9 @@ class LocalFederation(ExitStack):
         self._environment = {"OPENBLAS_NUM_THREADS": str(threads)}
         self._run_id = ""
         self._ended: list[Party] = []
+        self._start("coordinator", str(self.state))  # now, so that it starts while the sites are checked
 
     def open(self, sites: Mapping[str, SiteSettings]) -> Self:
-        self._start("coordinator", str(self.state))
         self._wait_until((self.state / OWNER_FILE).exists)
         for index, (name, settings) in enumerate(sites.items()):
             invitation = self.folder / f"{index}.invitation"
@@ -126,8 +128,6 @@ def local(
 
     Preprocessed scans and each site's own report are kept in `cache`, by default in the user's cache folder.
     """
-    from neurofed_node.datasets.bids import parse_selection
-
     plan = _with_comparisons(control.as_plan(plan), compare)
     if not sites:
         raise NeuroFedError("There are no sites. Give --site NAME=FOLDER for each.")
@@ -158,6 +158,11 @@ def local(
             )
             for index, (name, data) in enumerate(sites.items())
         }
+        for name, site in settings.items():
+            try:
+                survey(site)
+            except NeuroFedError as error:
+                raise NeuroFedError(f'Site "{name}": {error}') from None
         nodes = dict(settings)
         if "pooled" in plan.compare:
             members = tuple(
@@ -169,5 +174,10 @@ def local(
             nodes[POOL] = next(iter(settings.values())).model_copy(update=pool)
         result = federation.open(nodes).run(submission, out=out, overwrite=overwrite, progress=progress)
     for name in result.sites:
-        log.info("What stays at %s: %s", name, settings[name].report_folder(result.run) / "report.html")
+        log.log(
+            logging.INFO if progress else logging.DEBUG,
+            "What stays at %s: %s",
+            name,
+            settings[name].report_folder(result.run) / "report.html",
+        )
     return result

@@ -40,6 +40,7 @@ class Party:
 
     def _read_log(self, on_exit: Callable[["Party"], None]) -> None:
         assert self._process.stderr
+        said: set[str] = set()
         for line in self._process.stderr:
             try:
                 entry = json.loads(line)
@@ -47,7 +48,8 @@ class Party:
             except (ValueError, TypeError, KeyError):
                 self.last_words.append(line.rstrip())
                 continue
-            if level >= logging.WARNING:
+            if level >= logging.WARNING and message not in said:  # a series of runs would repeat itself
+                said.add(message)
                 log.log(level, "%s: %s", self.name, f"{message}\n{entry.get('traceback', '')}".strip())
         on_exit(self)
 

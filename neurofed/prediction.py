@@ -2,40 +2,26 @@
 
 import logging
 import re
-import tempfile
-from collections.abc import Collection, Iterable, Sequence
-from contextlib import ExitStack
-from itertools import islice
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from neurofed.defaults import StrPath
-from neurofed.site_cache import site_cache
-from neurofed_common.allocator import keeping_freed_memory
+from neurofed.matching.matched import Matched
+from neurofed.model import Model, model_file
 from neurofed_common.errors import NeuroFedError
-from neurofed_common.model_card import MODEL_FILE, ModelCard
-from neurofed_common.plan import Connectomes
-from neurofed_common.tensors import Tensors
-from neurofed_common.weights import load_weights
-from neurofed_node import machine, outputs, prediction_table
-from neurofed_node.connectomes.atlas_map import AtlasMap
+from neurofed_common.model_card import ModelCard
+from neurofed_node import outputs, prediction_table
 from neurofed_node.datasets.bids import Scan, parse_selection
 from neurofed_node.datasets.dataset import Dataset
-from neurofed_node.datasets.findings import Findings
-from neurofed_node.inputs import Inputs
-from neurofed_node.inputs.anatomy import Anatomy
-from neurofed_node.inputs.cache import TensorCache
-from neurofed_node.inputs.connectomes import MappedConnectomes
 from neurofed_node.outputs import Floats
 from neurofed_node.prediction_table import Cell
-from neurofed_node.training.learner import build_learner
 
 log = logging.getLogger(__name__)
 
 _ENOUGH_FOR_A_MEAN = 5
-_SCANS_AT_ONCE = 200  # bounds the temporary disk space
 
 
 class Prediction(NamedTuple):
@@ -43,62 +29,6 @@ class Prediction(NamedTuple):
     session_id: str | None
     # A number or a class, or with several labels one for each. None for a scan that cannot be used; the log says why.
     prediction: Cell | dict[str, Cell]
-
-
-class Model(NamedTuple):
-    weights: Tensors
-    card: ModelCard
-    folder: Path
-
-    @classmethod
-    def load(cls, run: StrPath) -> "Model":
-        path = Path(run) if Path(run).is_file() else Path(run, MODEL_FILE)
-        if not path.exists():
-            raise NeuroFedError(f"{run} has no {MODEL_FILE}. Give the folder that `neurofed run` or `fetch` wrote.")
-        weights, notes = load_weights(path)
-        return cls(weights, ModelCard.from_notes(notes, path), path.parent)
-
-    def scans_in(self, dataset: Dataset, maps: Iterable[StrPath] = ()) -> Inputs:
-        """Refuses scans that cannot be prepared as the model's own were. Maps to other atlases are passed over."""
-        own, wanted = self.card.preprocessing, self.card.plan.input
-        scans: Inputs
-        if isinstance(wanted, Connectomes):
-            beside = [path for name in wanted.maps if (path := self.folder / Path(name).name).exists()]
-            loaded = [AtlasMap.load(Path(path)) for path in (*beside, *maps)]
-            scans = MappedConnectomes(
-                dataset,
-                wanted,
-                [m for m in loaded if m.notes.target.casefold() == wanted.atlas.casefold()],
-                own.regions,
-            )
-        else:
-            scans = Anatomy(
-                dataset, wanted.model_copy(update={"preprocess": "mni" if own.registered else "none"}), own.detour
-            )
-        if scans.prepared != own:
-            cure = "Give it the raw scans" if not scans.preprocesses else "Use the NeuroFed that trained it"
-            raise NeuroFedError(
-                f"The model's scans were {own}, and those in {dataset.root} would be {scans.prepared}. {cure}."
-            )
-        return scans
-
-    def outputs(self, data: StrPath, scans: Inputs, wanted: Collection[Scan]) -> Findings[Floats]:
-        found, waiting = Findings[Floats](), iter(wanted)
-        learner = build_learner(self.card.plan, self.card.preprocessing)
-        learner.start_from(self.weights, keep_head=True)
-        while chunk := list(islice(waiting, _SCANS_AT_ONCE)):
-            with ExitStack() as stack:
-                folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="neurofed-")))
-                stack.enter_context(keeping_freed_memory())
-                # No copy of a scan is left behind, unless `local` keeps this dataset's already.
-                store = kept if (kept := site_cache(data) / "preprocessed").exists() else folder / "preprocessed"
-                tensors = scans.tensors(chunk, TensorCache(folder / "tensors"), store, machine.cores(), lambda _: None)
-                rows = learner.predict(list(tensors.values.values()), lambda _: None) if tensors.values else np.empty(0)
-            found.values |= zip(tensors.values, rows, strict=True)
-            found.skipped |= tensors.skipped
-            found.notes |= tensors.notes
-            log.info("Read %d of %d scans.", len(found.values) + len(found.skipped), len(wanted))
-        return found
 
 
 def _warn_of_shift(card: ModelCard, predicted: Sequence[Floats]) -> None:
@@ -125,13 +55,13 @@ def predict(
     run: StrPath, data: StrPath, *, out: StrPath | None = None, select: str = "", maps: Iterable[StrPath] = ()
 ) -> list[Prediction]:
     """A prediction for each scan in `data`, by the model in a run's folder, with that model's preprocessing."""
-    model = Model.load(run)
-    scans, labels = model.scans_in(Dataset(Path(data), parse_selection(select)), maps), model.card.plan.labels
+    dataset, matched = Dataset(Path(data), parse_selection(select)), Matched.load(model_file(run))
+    model = matched or Model.load(run)
     if out is not None:
         _require_replaceable(Path(out))
     if model.card.synthetic:
         log.warning("This model was trained on synthetic data, so it says nothing about real brains.")
-    found = model.outputs(data, scans, scans.found.values).after(scans.found)
+    found, labels = model.outputs(dataset, maps), model.card.plan.labels
     found.log()
     if not found.values:
         raise NeuroFedError(f"None of the scans in {data} can be used. The warnings above say why.")

@@ -72,6 +72,7 @@ def node(
 ) -> None:
     """Serve one site's BIDS folder until SIGTERM or Ctrl-C. Only the first start needs `invite`."""
     from neurofed_node.datasets.bids import parse_selection
+    from neurofed_node.recruitment import survey
     from neurofed_node.settings import SiteSettings, parse_labels
 
     if Path(state).resolve().is_relative_to(Path(data).resolve()):
@@ -86,16 +87,15 @@ def node(
         split_seed=split_seed,
         log_format=log_format,
     )
+    configure_logs(log_format)
+    survey(settings)  # before enrolling, so that a mistake here does not use up the invitation
     serve_site(settings, None if invite is None else str(invite), metrics)
 
 
 def serve_site(settings: "SiteSettings", invitation: str | None, metrics: str = "off") -> None:
-    from neurofed_node.recruitment import survey
     from neurofed_node.server import serve
 
     configure_logs(settings.log_format)
     if settings.min_subjects < 2:
         raise NeuroFedError("--min-subjects must be at least 2: a figure over one person is that person's value.")
-    if not settings.pool:
-        survey(settings)  # before enrolling, so that a mistake here does not use up the invitation
     until_stopped(serve(settings, invitation, _metrics_address(metrics)))

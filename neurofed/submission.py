@@ -56,7 +56,7 @@ def _origin(plan: Plan, init: Noted, card: ModelCard | None) -> Origin:
 
 def _read_maps(wanted: Connectomes) -> dict[str, Noted]:
     """By the name that each has in the run's folder."""
-    maps = {}
+    maps: dict[str, Noted] = {}
     for path in wanted.maps:
         notes = MapNotes.of((file := read_map_file(Path(path))).notes, path)
         if notes.target.casefold() != wanted.atlas.casefold():

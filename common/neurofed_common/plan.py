@@ -24,6 +24,8 @@ from neurofed_common.networks import FOR_CONNECTOMES, MAX_RIDGE_ROUNDS, PLUGIN, 
 from neurofed_common.regions import ATLAS_NAME
 from neurofed_common.text import read_yaml, suggest
 
+MAX_CLASSES = 50
+
 
 def _as_list(given: Any) -> Any:
     """One value stands for a list of one."""
@@ -218,7 +220,7 @@ class Plan(_Section):
     ]
     label: Texts = Field(min_length=1, max_length=200)
     """The column to predict, or a list of them. Every site must offer each."""
-    classes: dict[Text, Annotated[Texts, Field(min_length=2, max_length=50)]] = {}
+    classes: dict[Text, Annotated[Texts, Field(min_length=2, max_length=MAX_CLASSES)]] = {}
     """The classes of each label that is not a number. `control|HC|0` is one class with three spellings."""
     model: Annotated[Text, AfterValidator(model_name)]
     rounds: int = Field(default=100, ge=1, le=10_000)

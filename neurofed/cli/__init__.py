@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from neurofed.cli import atlas, data, federation, training
+from neurofed.cli import atlas, data, federation, matching, training
 from neurofed.cli.options import ConfigurableCommand
 from neurofed_common.errors import NeuroFedError
 
@@ -22,6 +22,7 @@ app = typer.Typer(
 for panel, commands in {
     "On one machine": (training.demo, training.local, training.predict, training.from_flightcase),
     "A site's data": (data.check, data.preprocess, atlas.extract),
+    "Meta-matching": (matching.match, matching.match_sweep, matching.match_experiment),
     "Set up a federation": (
         federation.coordinator,
         federation.invite,
@@ -37,8 +38,8 @@ for panel, commands in {
 app.command("import", cls=ConfigurableCommand, rich_help_panel="A site's data")(atlas.import_connectomes)
 
 maps = typer.Typer(no_args_is_help=True, help="Make, use and test maps between brain atlases.")
-for command in (atlas.fit, atlas.import_map, atlas.apply, atlas.show, atlas.experiment):
-    maps.command(command.__name__.removesuffix("_map"), cls=ConfigurableCommand)(command)
+for verb in (atlas.fit, atlas.import_map, atlas.apply, atlas.show, atlas.experiment):
+    maps.command(verb.__name__.removesuffix("_map"), cls=ConfigurableCommand)(verb)
 app.add_typer(maps, name="atlas", rich_help_panel="On one machine")
 
 

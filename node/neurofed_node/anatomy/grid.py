@@ -3,7 +3,6 @@
 import numpy as np
 from nibabel.affines import apply_affine, from_matvec, voxel_sizes
 from numpy.typing import ArrayLike, NDArray
-from scipy import ndimage
 
 from neurofed_common.grid import Grid
 from neurofed_node.anatomy.volume import Affine, UnusableScanError, Volume, Voxels
@@ -19,6 +18,8 @@ def affine_of(grid: Grid, centre_mm: ArrayLike = MNI_CENTRE_MM) -> Affine:
 
 def resample(volume: Volume, affine: Affine, grid: Grid) -> Voxels:
     """One linear interpolation. `affine` maps the grid's voxels to the volume's millimetres."""
+    from scipy import ndimage  # slow to import, and a site with connectomes never needs it
+
     # Smoothing up to the new voxel's width keeps fine detail from aliasing into a coarser grid.
     sigma = np.sqrt(np.maximum((grid.voxel_mm / voxel_sizes(volume.affine)) ** 2 - 1, 0)) / _FWHM_PER_SIGMA
     smooth = ndimage.gaussian_filter(volume.data, sigma, truncate=3)

@@ -53,8 +53,8 @@ def _tidy(connectome: Connectome) -> Connectome:
 def standardised(series: Matrix) -> Matrix:
     """Z-scored by region, with zeros for one that is constant or has gaps, and for a time point that is all gaps."""
     known = np.isfinite(series)
-    times = known.any(1)
-    usable = known[times].all(0) & (np.ptp(np.nan_to_num(series[times]), axis=0) > 0) if times.any() else times[:0]
+    times = np.asarray(known.any(1))
+    usable = known[times].all(axis=0) & (np.nanmax(series, 0, initial=-np.inf) > np.nanmin(series, 0, initial=np.inf))
     if times.sum() < _MIN_TIME_POINTS or not usable.any():
         raise UnusableScanError(
             f"it has {times.sum()} time points with a signal that varies, and needs {_MIN_TIME_POINTS}"
@@ -76,7 +76,9 @@ def read_series(paths: Iterable[Path]) -> Table:
 
 
 def from_series(table: Table) -> Connectome:
-    return _tidy(Connectome(table.values.T @ table.values / len(table.values), table.regions, table.values.any(0)))
+    return _tidy(
+        Connectome(table.values.T @ table.values / len(table.values), table.regions, np.asarray(table.values.any(0)))
+    )
 
 
 def _edges(table: Table) -> Matrix:
@@ -116,7 +118,7 @@ def from_matrix(table: Table, structural: bool = False, fisher: bool = False) ->
         matrix = np.tanh(matrix)
     elif exceeds_r(table):
         raise UnusableScanError("it holds values beyond ±1, as Fisher's z does, while the dataset's other files hold r")
-    return _tidy(Connectome(matrix, table.regions, matrix.any(0) | structural, structural))
+    return _tidy(Connectome(matrix, table.regions, np.asarray(matrix.any(0)) | structural, structural))
 
 
 def _is_covariance(matrix: Matrix, diagonal: Matrix) -> bool:

@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 _MIN_PEOPLE, _MAX_PEOPLE = 10, 500  # a map has long settled by then
 _CALIBRATION_PEOPLE = 200
 _HELD_OUT_EVERY = 5
-_TIME_POINTS = 1500
+_TIME_POINTS = 1000
 
 
 def _on(table: Table, regions: Sequence[str]) -> Matrix:
@@ -39,7 +39,7 @@ def _on(table: Table, regions: Sequence[str]) -> Matrix:
         places = align(codes(table.regions), codes(regions))
     except RegionError as error:
         raise UnusableScanError(str(error)) from None
-    return table.values[:, [place or 0 for place in places]] * np.array([place is not None for place in places])
+    return np.where([place is not None for place in places], table.values[:, [place or 0 for place in places]], 0)
 
 
 class Reference(NamedTuple):
@@ -126,7 +126,7 @@ def fit_map(reference: Reference, source: str, target: str, method: str, epsilon
         rank=rank if method == "transport" else None,
     )
     if method == "transport":
-        trial = {"weights": transport.fit_transport(others, epsilon, _TIME_POINTS // 3)}
+        trial = {"weights": transport.fit_transport(others, epsilon, _TIME_POINTS // 4)}
         arrays = {"weights": transport.fit_transport(pairs, epsilon, _TIME_POINTS)}
     else:
         trial = regression.fit_regression(others)

@@ -41,7 +41,7 @@ def read_foreign(path: Path, variable: str = "") -> Table:
                 return read_table(path)
         if name.endswith(".nii"):
             image = nib.Cifti2Image.from_filename(path)
-            return Table(image.get_fdata(dtype=np.float32), tuple(map(str, image.header.get_axis(1).name)))
+            return Table(np.asarray(image.dataobj, np.float32), tuple(map(str, image.header.get_axis(1).name)))
         values = np.asarray(np.load(path) if name.endswith(".npy") else _matlab(path, variable), np.float32)
     except NotImplementedError:
         raise UnusableScanError(f"{path.name} is a MATLAB 7.3 file. Save it with -v7") from None

@@ -2,8 +2,10 @@
 
 import csv
 import re
+from functools import lru_cache
+from itertools import chain
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +17,7 @@ from neurofed_common.text import read_text
 from neurofed_node.anatomy.volume import UnusableScanError
 from neurofed_node.prediction_table import as_text
 
-Matrix = NDArray[np.float32]
+Matrix = NDArray[np.floating[Any]]  # float32, which is twice as fast and precise enough
 
 _MAX_BYTES = 256 * 2**20
 _GAP = re.compile(r"(?i)|n/?a|#n/a")
@@ -52,10 +54,11 @@ def _is_header(rows: list[list[str]], square: bool) -> bool:
     return sorted(first, key=int) == first or not all(cell.lstrip("-").isdigit() for cell in rows[1])
 
 
-def _labels(header: list[str], path: Path) -> tuple[str, ...] | None:
+@lru_cache(maxsize=16)
+def _labels(header: tuple[str, ...]) -> tuple[str, ...] | None:
     labels = tuple(re.sub(r"^(?:Mean_|ROI_?)?0*(\d+)(?:\.0*)?$", r"\1", cell.lstrip("#").strip()) for cell in header)
     if len(set(labels)) < len(labels):
-        raise UnusableScanError(f"the header of {path.name} names a region twice")
+        raise UnusableScanError("its header names a region twice")
     return None if labels == tuple(map(str, range(len(labels)))) else labels
 
 
@@ -83,7 +86,7 @@ def _rows(path: Path) -> list[list[str]]:
 
 def _values(rows: list[list[str]], path: Path) -> Matrix:
     try:
-        return np.array(rows, np.float32)
+        return np.fromiter(map(float, chain.from_iterable(rows)), np.float32).reshape(len(rows), -1)
     except ValueError:
         if odd := next((cell for row in rows for cell in row if not _is_number(cell.strip())), None):
             raise UnusableScanError(f'{path.name} has "{odd[:30]}", which is not a number') from None
@@ -115,7 +118,7 @@ def read_table(path: Path, square: bool = False) -> Table:
         raise UnusableScanError(f"the header of {path.name} has {len(header)} cells, and its rows {width}")
     if square and len(body) != width:
         raise UnusableScanError(f"{path.name} has {len(body)} rows and {width} columns, which is not a square matrix")
-    return Table(_values(body, path), _labels(header, path) if header else None)
+    return Table(_values(body, path), _labels(tuple(header)) if header else None)
 
 
 def require_size(regions: int, path: Path) -> None:

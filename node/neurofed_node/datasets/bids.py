@@ -1,13 +1,11 @@
 """The files of a BIDS folder: their names, their sidecars, and the choice among several."""
 
-import functools
 import json
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
-
-from bids.layout import Entity, parse_file_entities
 
 from neurofed_common.errors import NeuroFedError
 from neurofed_common.text import read_text, suggest
@@ -15,9 +13,6 @@ from neurofed_common.text import read_text, suggest
 Selection = Mapping[str, str]  # a value for each entity that is chosen, as in {"acq": "mprage"}
 
 NATIVE = "native"  # stands for an entity that a name lacks, such as the space of a raw scan
-# By the keys that people see in names. pybids' own lists lack `stat` and `meas`, and call the others something else.
-_KEYS = "ses task acq ce rec dir run echo part space res desc atlas seg stat meas".split()  # noqa: SIM905
-_ENTITIES = [Entity(key, f"_{key}-([^_.]+)") for key in _KEYS]
 _MAX_SIDECAR_BYTES = 16 * 2**20
 
 
@@ -38,14 +33,18 @@ class Scan(NamedTuple):
         return root.joinpath(*filter(None, self), datatype)
 
 
-@functools.lru_cache(maxsize=1024)
-def _parsed(name: str) -> dict[str, str]:
-    return dict(parse_file_entities(name, _ENTITIES))
-
-
 def entities(path: Path) -> dict[str, str]:
-    """The `key-value` pairs in a file's name."""
-    return dict(_parsed(path.name))
+    """The `key-value` pairs in a file's name. pybids' parser knows only its own keys, and takes 0.3 s to import."""
+    return dict(pair.split("-", 1) for pair in path.name.split("_")[:-1] if "-" in pair)
+
+
+def _known_keys() -> dict[str, str]:
+    """Each entity's key, by that key and by its full name."""
+    from bids.layout import Config
+
+    known = Config.load("bids").entities | Config.load("derivatives").entities
+    keys = {name: found[1] for name, entity in known.items() if (found := re.search(r"([a-z]+)-\(", entity.pattern))}
+    return {key: key for key in (*keys.values(), "stat", "meas", "feature", "derivative")} | keys
 
 
 def suffix(path: Path) -> str:
@@ -57,11 +56,11 @@ def parse_selection(text: str) -> dict[str, str]:
     selection = {}
     for pair in filter(str.strip, text.split(",")):
         key, _, value = (part.strip() for part in (pair if "=" in pair else pair.replace("-", "=", 1)).partition("="))
-        if key not in (known := (*_KEYS, "derivative")):
+        if key not in (known := _known_keys()):
             raise NeuroFedError(f'--select has no "{key}". {suggest(key, known)}')
         if not value:
             raise NeuroFedError(f"--select needs a value for {key}, as in --select acq=mprage,run=2.")
-        selection[key] = value.removeprefix(f"{key}-")
+        selection[known[key]] = value.removeprefix(f"{known[key]}-")
     return selection
 
 

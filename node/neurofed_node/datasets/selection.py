@@ -4,13 +4,14 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from neurofed_common.errors import SiteError
-from neurofed_common.plan import Condition, Label, Plan, Range
+from neurofed_common.errors import NeuroFedError, SiteError
+from neurofed_common.plan import MAX_CLASSES, Condition, Label, Plan, Range
+from neurofed_node.datasets import numbers
 from neurofed_node.datasets.bids import Scan
-from neurofed_node.datasets.codings import Classes
+from neurofed_node.datasets.codings import Classes, classes_among
 from neurofed_node.datasets.findings import Findings
 from neurofed_node.datasets.labels import LabelTables
-from neurofed_node.settings import SiteSettings
+from neurofed_node.settings import LabelSource, SiteSettings
 
 Values = list[float | None]  # one for each column. A class is its index
 
@@ -74,3 +75,16 @@ def demographics(tables: LabelTables, site: SiteSettings, plan: Plan, scans: Col
                 raise
             columns.append({})
     return {scan: [column.get(scan) for column in columns] for scan in scans}
+
+
+def spelt_classes(tables: LabelTables, sources: Sequence[LabelSource]) -> dict[str, list[str]]:
+    """With no plan to name the classes, a column of words has those that it spells."""
+    classes = {}
+    for source in sources:
+        if (cells := tables.cells(source)) and not numbers.are_mostly_numbers(cells):
+            if len(names := classes_among(cell.replace("|", " ")[:100] for cell in cells)[:MAX_CLASSES]) < 2:
+                raise NeuroFedError(
+                    f'Everyone has the same "{source.column}", {cells[0]}. Choose a column that varies.'
+                )
+            classes[source.name] = sorted(names)
+    return classes

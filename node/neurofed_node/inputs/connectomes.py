@@ -127,9 +127,7 @@ class MappedConnectomes:
                 {scan: self.found.values[scan] for scan in scans}, method, self._decode, threads, progress
             )
         if len(found.notes) > _NOTES_LISTED:  # most scans lack a region or two, which is no news
-            log.warning(
-                "%d connectomes have constant or missing regions. `neurofed check` lists them.", len(found.notes)
-            )
+            log.info("%d connectomes have constant or missing regions. `check` lists them.", len(found.notes))
             found.notes.clear()
         return found
 

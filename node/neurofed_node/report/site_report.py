@@ -18,7 +18,7 @@ from neurofed_node.report.look import COLOURS, GREY, WIDTH, render, styled, svg
 _LABELS_DRAWN = 8
 
 
-def _scatter(left: Axes, right: Axes, label: Label, truth: Floats, predicted: Floats) -> None:
+def scatter(left: Axes, right: Axes, label: Label, truth: Floats, predicted: Floats) -> None:
     ends = min(truth.min(), predicted.min()), max(truth.max(), predicted.max())
     left.plot(ends, ends, color=GREY, ls="--", lw=1)
     left.set(xlabel=f"True {label.name}", ylabel=f"Predicted {label.name}", aspect="equal")
@@ -63,7 +63,7 @@ def _classes(left: Axes, right: Axes, label: Label, truth: Floats, predicted: Fl
 def _figure(label: Label, truth: Floats, predicted: Floats) -> str:
     figure, known = Figure(figsize=(WIDTH, 3.9)), np.isfinite(truth)
     left, right = figure.subplots(1, 2)
-    (_classes if label.classes else _scatter)(left, right, label, truth[known], predicted[known])
+    (_classes if label.classes else scatter)(left, right, label, truth[known], predicted[known])
     return svg(figure)
 
 

@@ -93,7 +93,7 @@ class Ridge:
     def start_from(self, weights: Tensors, keep_head: bool) -> None:
         self.load(weights)
 
-    def _features(self, inputs: Sequence[Path]) -> NDArray[np.float32]:
+    def features(self, inputs: Sequence[Path]) -> NDArray[np.float32]:
         for path in inputs:
             if path not in self._rows:
                 self._rows[path] = self._read(path).astype(np.float32)
@@ -101,7 +101,7 @@ class Ridge:
 
     def predict(self, inputs: Sequence[Path], progress: Progress) -> Floats:
         model = self._model.arrays()
-        return np.asarray(self._features(inputs) @ model["weight"].T + model["bias"], float)
+        return np.asarray(self.features(inputs) @ model["weight"].T + model["bias"], float)
 
     def train(self, inputs: Sequence[Path], targets: Targets, number: int, rate: float, progress: Progress) -> Floats:
         """Returns one loss: the mean absolute residual before the fit."""
@@ -114,7 +114,7 @@ class Ridge:
                 wanted = (wanted == np.arange(label.outputs)) * weights * label.outputs - 1
             residuals, paths = wanted - before[rows, span], [inputs[row] for row in rows.tolist()]
             if not self._solver or self._solver[0] != index:
-                self._solver = index, _Solver(self._features(paths), wanted)
+                self._solver = index, _Solver(self.features(paths), wanted)
             for name, step in zip(("weight", "bias"), self._solver[1].fit(residuals), strict=True):
                 model[name][span] += step
             losses.append(np.abs(residuals).mean())
