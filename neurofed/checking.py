@@ -12,7 +12,8 @@ from neurofed import defaults
 from neurofed.defaults import StrPath
 from neurofed.site_cache import site_cache
 from neurofed_common.errors import NeuroFedError
-from neurofed_common.plan import Label, Plan, load_plan, parse_plan
+from neurofed_common.plan import Plan, load_plan, parse_plan
+from neurofed_common.plan_parts import Label
 from neurofed_common.preprocessing import Prepared
 from neurofed_node import release
 from neurofed_node.connectomes.atlas_map import AtlasMap

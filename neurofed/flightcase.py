@@ -11,7 +11,8 @@ from pydantic import BaseModel, ValidationError
 
 from neurofed.defaults import StrPath
 from neurofed_common.errors import NeuroFedError
-from neurofed_common.plan import PROTOCOLS, parse_plan
+from neurofed_common.plan import parse_plan
+from neurofed_common.plan_parts import PROTOCOLS
 from neurofed_common.text import check_member_name
 from neurofed_node.datasets import bids
 from neurofed_node.datasets.splits import TEST_SHARE

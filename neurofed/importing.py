@@ -4,7 +4,7 @@ import csv
 import json
 import logging
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -16,10 +16,12 @@ import numpy as np
 from neurofed.defaults import StrPath
 from neurofed.progress import counting
 from neurofed_common.errors import NeuroFedError
+from neurofed_common.files import replacing
 from neurofed_common.regions import ATLAS_NAME
 from neurofed_node.anatomy.volume import UnusableScanError
 from neurofed_node.connectomes import foreign
-from neurofed_node.connectomes.tables import Table, require_size, write_table
+from neurofed_node.connectomes.files import is_series
+from neurofed_node.connectomes.tables import Table, read_table, require_size, write_table
 from neurofed_node.datasets import bids, tables
 from neurofed_node.datasets.bids import Scan, parse_selection
 from neurofed_node.datasets.dataset import DESCRIPTION_FILE, Dataset
@@ -54,6 +56,10 @@ def _start(out: Path, atlas: str) -> None:
 def _write(path: Path, table: Table) -> Path:
     require_size(table.values.shape[1], path)
     path.parent.mkdir(parents=True, exist_ok=True)
+    if path.exists():  # from an earlier batch, whose person this may not be
+        earlier = read_table(path, square=not is_series(path)).values
+        if earlier.shape != table.values.shape or not np.allclose(earlier, table.values, 1e-4, equal_nan=True):
+            raise NeuroFedError(f"{path} exists, with other values. Give this batch its own IDs, or its own folder.")
     write_table(path, table)
     return path
 
@@ -62,6 +68,7 @@ def _finish(found: Findings[Path]) -> Imported:
     found.log()
     if not found.values:
         raise NeuroFedError("Nothing could be brought in. The lines above say why.")
+    log.info("The first is %s.", next(iter(found.values.values())).name)
     return Imported(len(found.values), found.excluded)
 
 
@@ -87,7 +94,9 @@ def _scan_of(path: Path, pattern: str, atlas: str) -> Scan:
 
 def _unstacked(path: Path, stack: np.ndarray, people: Sequence[str]) -> Iterator[tuple[Scan, Table]]:
     stack = stack if stack.shape[0] != stack.shape[1] else np.moveaxis(stack, 2, 0)
-    if stack.shape[1] != stack.shape[2] or len(stack) != len(people):
+    if stack.shape[1] != stack.shape[2]:
+        raise NeuroFedError(f"{path} is a stack of tables that are not square. Save one file of time series a person.")
+    if len(stack) != len(people):
         raise NeuroFedError(
             f"{path} is a stack of {len(stack)} matrices, and --participants has {len(people)} rows. "
             "It needs one row for each, in the stack's order."
@@ -96,31 +105,35 @@ def _unstacked(path: Path, stack: np.ndarray, people: Sequence[str]) -> Iterator
 
 
 def _regions(series: Sequence[Table]) -> int | None:
-    """A header says which way round a table is. So does the one side that is the same in every file."""
-    sides = {side for table in series for side in table.values.shape[bool(table.labels) :]}
-    shared = [side for side in sides if all(side in table.values.shape for table in series)]
-    if len(shared) > 1:
-        raise NeuroFedError(
-            f"The tables are {' × '.join(map(str, series[0].values.shape))}. Give --regions to say which way round."
-        )
-    usual = Counter(side for table in series for side in set(table.values.shape[bool(table.labels) :]))
-    return shared[0] if shared else next(iter(dict(usual.most_common(1))), None)
+    """A header says which way round a table is. So does the one side that is the same in most files."""
+    sides = Counter(side for table in series for side in set(table.values.shape[bool(table.labels) :]))
+    usual = [side for side, count in sides.most_common() if count > len(series) / 2]
+    if series and len(usual) != 1:
+        shape = " × ".join(map(str, series[0].values.shape))
+        raise NeuroFedError(f"The tables are such as {shape}. Give --regions to say which way round.")
+    return usual[0] if usual else None
 
 
 def _write_participants(out: Path, table: tables.Table, column: int) -> None:
-    ids = Ids("sub-", Dataset(out).people)
-    rows = [
-        [ids.match(_person(typed), table.path) or _person(typed), *row]
-        for row in table.rows
-        if (typed := tables.cell(row, column))
-    ]
-    kept = [index + 1 for index, name in enumerate(table.columns) if name and index != column]
-    with (out / "participants.tsv").open("w", encoding="utf-8", newline="") as file:
-        lines = (
-            [row[0], *(tables.cell(row, index) or "n/a" for index in kept)]
-            for row in (["participant_id", *table.columns], *rows)
-        )
-        csv.writer(file, delimiter="\t", lineterminator="\n").writerows(lines)
+    """Beside the rows of any earlier batch."""
+    ids, path, people = Ids("sub-", Dataset(out).people), out / "participants.tsv", dict[str, list[dict[str, str]]]()
+    for source, key in (*([(tables.Table.read(path, "participant_id"), 0)] if path.exists() else []), (table, column)):
+        batch = defaultdict(list)
+        for row in (row for row in source.rows if tables.cell(row, key)):
+            person = ids.match(_person(row[key]), source.path) or _person(row[key])
+            cells = {
+                name: text
+                for index, (name, text) in enumerate(zip(source.columns, row, strict=False))
+                if name and text and index != key
+            }
+            batch[person].append({"participant_id": person} | cells | {"participant_id": person})
+        people |= batch
+    rows = [row for own in people.values() for row in own]
+    with replacing(path) as draft, draft.open("w", encoding="utf-8", newline="") as file:
+        names = list(dict.fromkeys(name for row in rows for name in row))
+        writer = csv.DictWriter(file, names, restval="n/a", delimiter="\t", lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(rows)
 
 
 def import_connectomes(
@@ -145,6 +158,8 @@ def import_connectomes(
         if p.name.casefold().endswith(foreign.ENDINGS)
     ]
     paths = [path for path in paths if not participants or path.resolve() != Path(participants).resolve()]
+    for absent in (one for one in given if not one.exists()):
+        raise NeuroFedError(f"There is no {absent}. Check the path.")
     if not paths:
         raise NeuroFedError(f"There is nothing to import. Give files that end in {', '.join(foreign.ENDINGS)}.")
     try:
@@ -170,7 +185,7 @@ def import_connectomes(
         ):
             if read.setdefault(scan, one) is not one:
                 raise NeuroFedError(
-                    f"{path} is a second file for {scan}. Give one atlas's files, or a finer --id-pattern."
+                    f"{path} is a second file for {scan}. Give one file a person, or a finer --id-pattern."
                 )
 
     matrices = {scan for scan, table in read.items() if structural or foreign.is_matrix(table)}

@@ -14,7 +14,7 @@ from neurofed.site_cache import site_cache
 from neurofed_common.allocator import keeping_freed_memory
 from neurofed_common.errors import NeuroFedError
 from neurofed_common.model_card import MODEL_FILE, ModelCard
-from neurofed_common.plan import Connectomes
+from neurofed_common.plan_parts import Connectomes
 from neurofed_common.tensors import Tensors
 from neurofed_common.weights import load_weights
 from neurofed_node import machine
@@ -53,13 +53,16 @@ class Model(NamedTuple):
             raise NeuroFedError(f"{run} is a matched model, which only `predict` takes. Give one of its sources.")
         return cls(weights, ModelCard.from_notes(notes, path), path.parent)
 
+    @property
+    def map_files(self) -> list[Path]:
+        return [path for name in self.card.plan.maps if (path := self.folder / Path(name).name).exists()]
+
     def scans_in(self, dataset: Dataset, maps: Iterable[StrPath] = ()) -> Inputs:
         """Refuses scans that cannot be prepared as the model's own were. Maps to other atlases are passed over."""
         own, wanted = self.card.preprocessing, self.card.plan.input
         scans: Inputs
         if isinstance(wanted, Connectomes):
-            beside = [path for name in wanted.maps if (path := self.folder / Path(name).name).exists()]
-            loaded = [AtlasMap.load(Path(path)) for path in (*beside, *maps)]
+            loaded = [AtlasMap.load(Path(path)) for path in (*self.map_files, *maps)]
             scans = MappedConnectomes(
                 dataset,
                 wanted,

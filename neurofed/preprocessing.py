@@ -9,7 +9,8 @@ from neurofed.defaults import StrPath
 from neurofed.progress import counting
 from neurofed_common.allocator import keeping_freed_memory
 from neurofed_common.errors import NeuroFedError
-from neurofed_common.plan import CONTRASTS, parse_input
+from neurofed_common.plan import parse_input
+from neurofed_common.plan_parts import CONTRASTS
 from neurofed_node import machine
 from neurofed_node.datasets.bids import Scan, parse_selection
 from neurofed_node.datasets.dataset import Dataset

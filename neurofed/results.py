@@ -10,7 +10,8 @@ from pydantic import AfterValidator, BaseModel
 from neurofed import statistics
 from neurofed_common import scores
 from neurofed_common.arms import arms_of
-from neurofed_common.plan import Label, Plan, parse_plan
+from neurofed_common.plan import Plan, parse_plan
+from neurofed_common.plan_parts import Label
 from neurofed_common.preprocessing import Prepared
 from neurofed_common.runs import is_synthetic, status_word
 from neurofed_common.v1.run_pb2 import Round, Run

@@ -8,7 +8,8 @@ from typing import NamedTuple, Self
 
 from neurofed_common.errors import NeuroFedError
 from neurofed_common.model_card import MODEL_FILE, ModelCard
-from neurofed_common.plan import Connectomes, Plan
+from neurofed_common.plan import Plan
+from neurofed_common.plan_parts import Connectomes
 from neurofed_common.regions import MapNotes, read_map_file
 from neurofed_common.transfer import file_parts
 from neurofed_common.v1.control_pb2 import SubmitRunRequest

@@ -77,6 +77,18 @@ def test_the_default_map_beats_transport_and_apply_gives_a_new_persons_connectom
     assert np.corrcoef(edges(from_series), edges(np.corrcoef(read_table(true).values.T)))[0, 1] > 0.9
 
 
+def test_apply_refuses_a_cut_matrix_another_atlas_and_the_users_own_file(world, tmp_path):
+    series = series_file(world, "coarse", "sub-01000", "coarse")
+    np.savetxt(tmp_path / "cut.csv", np.corrcoef(read_table(series).values.T)[:15])
+    for name, given, out, message in (
+        ("coarse", tmp_path / "cut.csv", tmp_path / "out.tsv", "not a square matrix"),
+        ("fine", series, tmp_path / "out.tsv", "is in coarse, and the map is from fine"),
+        ("coarse", series, world / "coarse/participants.tsv", "is not a connectome"),
+    ):
+        with pytest.raises(neurofed.NeuroFedError, match=message):
+            neurofed.atlas.apply(world / f"{name}.map", given, out=out)
+
+
 def test_overlap_shares_out_each_target_region_and_maps_structural_connectomes(tmp_path):
     for name, labels, size in (("a", [1, 1, 2, 2, 3, 3, 0, 0], 6.0), ("b", [0, 0, 0, 0, *[10] * 9, *[20] * 3], 3.0)):
         affine = nib.affines.from_matvec(np.diag([size, 8, 8]), (size / 2, 0, 0))

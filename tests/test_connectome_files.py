@@ -15,7 +15,7 @@ from neurofed_node.datasets.dataset import Dataset
 
 RNG = np.random.default_rng(0)
 SERIES = RNG.normal(size=(40, 12)) + RNG.normal(size=(40, 1)) * np.r_[3, 3, np.full(10, 0.5)]
-R, NAMES, NUMBERS = np.corrcoef(SERIES.T), [f"LH_{i}" for i in range(12)], list(range(12))
+R, NAMES, NUMBERS = np.corrcoef(SERIES.T), [f"{side}_{i}" for side in ("LH", "RH") for i in range(6)], list(range(12))
 Z = np.arctanh(R - np.eye(12))
 
 
@@ -53,6 +53,8 @@ def read(root, person="sub-1", structural=False):
             ("Our scan\n\n" + text(SERIES, NAMES, delimiter=";").replace(".", ",")).encode("utf-16"),
         ),
         ("atlas-A_timeseries.tsv", text(np.r_[SERIES, np.full((3, 12), np.nan)]).replace("\n", "\t\r\n")),
+        ("atlas-A_timeseries.tsv", text(np.r_[SERIES + 100, np.zeros((3, 12))], ["time", *NAMES], range(1, 44))),
+        ("atlas-A_timeseries.csv", text(SERIES.T, ["", *range(40)], NAMES, ",")),
         ("atlas-A_relmat.tsv", text(R - np.eye(12))),
         ("atlas-A_relmat.tsv", text(np.triu(R))),
         ("atlas-A_relmat.tsv", text(np.where(np.tri(12, k=-1), R, np.nan)).replace("nan", "n/a")),
@@ -125,6 +127,37 @@ def test_regions_are_aligned_by_label_or_refused_with_both_counts(tmp_path):
     for have, wanted in ((range(1, 112), range(1, 113)), (range(1, 112), gappy), (range(500, 611), gappy)):
         with pytest.raises(RegionError, match="111 regions where 112"):
             align(have, wanted)
+
+
+@pytest.mark.parametrize("label", [str, "Parcel{}".format, lambda number: str(number - 1)])
+def test_numbered_regions_in_another_order_or_with_one_absent_are_aligned(tmp_path, label):
+    order = [9, 10, 11, 0, 1, 2, 3, 5, 6, 7, 8]
+    write(tmp_path, "atlas-A_timeseries.tsv", text(SERIES[:, order], [label(index + 1) for index in order]))
+    found = read(tmp_path).on(range(1, 13))
+    np.testing.assert_allclose(found.matrix[np.ix_(order, order)], R[np.ix_(order, order)], atol=1e-4)
+
+
+def test_one_odd_file_changes_nobody_elses_convention_or_denoising(tmp_path):
+    spoilt = np.where(np.abs(R) > 0.8, -999, R)
+    for person, values in (("sub-1", R), ("sub-2", np.cov(SERIES.T)), ("sub-3", spoilt)):
+        write(tmp_path, "atlas-A_desc-linear_relmat.tsv", text(values), person)
+    for name in ("aroma", "partialcorrelation"):
+        write(tmp_path, f"atlas-A_desc-{name}_relmat.tsv", text(R / 2))
+    np.testing.assert_allclose(read(tmp_path).matrix, R, atol=1e-4)
+
+
+def test_a_second_batch_adds_its_people_and_never_replaces_the_firsts(tmp_path):
+    def batch(person, series, age):
+        np.save(tmp_path / f"{person}.npy", series)
+        (tmp_path / "people.csv").write_text(f"participant_id,age\n{person},{age}\n")
+        how = {"atlas": "A", "regions": 12, "participants": tmp_path / "people.csv"}
+        neurofed.import_connectomes(tmp_path / f"{person}.npy", out=tmp_path / "out", **how)
+
+    for arguments in ((1, SERIES, 20), (2, SERIES[::-1], 30), (1, SERIES, 20)):
+        batch(*arguments)
+    with pytest.raises(neurofed.NeuroFedError, match="exists, with other values"):
+        batch(1, -SERIES, 99)
+    assert (tmp_path / "out/participants.tsv").read_text() == "participant_id\tage\nsub-1\t20\nsub-2\t30\n"
 
 
 def parcels():

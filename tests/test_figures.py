@@ -9,7 +9,8 @@ from sklearn import metrics
 
 from neurofed.results import Figures
 from neurofed_common import scores
-from neurofed_common.plan import Label, parse_plan
+from neurofed_common.plan import parse_plan
+from neurofed_common.plan_parts import Label
 from neurofed_common.preprocessing import Prepared
 from neurofed_common.v1.task_pb2 import LabelScale
 from neurofed_node import release

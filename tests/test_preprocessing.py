@@ -15,7 +15,7 @@ from scipy.spatial.transform import Rotation
 
 import neurofed
 from neurofed_common.grid import STANDARD
-from neurofed_common.plan import Input
+from neurofed_common.plan_parts import Input
 from neurofed_node.anatomy.volume import Volume, read_volume
 from neurofed_node.datasets.bids import Scan
 from neurofed_node.datasets.dataset import Dataset

@@ -9,7 +9,7 @@ import pytest
 from scipy.spatial.transform import Rotation
 
 from neurofed_common.errors import NeuroFedError
-from neurofed_common.plan import Input
+from neurofed_common.plan_parts import Input
 from neurofed_node.anatomy.volume import UnusableScanError, glance_at, read_volume
 from neurofed_node.datasets.bids import Scan, parse_selection
 from neurofed_node.datasets.dataset import Dataset

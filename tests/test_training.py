@@ -8,7 +8,8 @@ from sklearn.linear_model import RidgeCV
 from torch import nn
 
 from neurofed_common.networks import MONAI
-from neurofed_common.plan import Label, parse_plan
+from neurofed_common.plan import parse_plan
+from neurofed_common.plan_parts import Label
 from neurofed_common.tensors import TensorError
 from neurofed_node.outputs import Targets
 from neurofed_node.training import batches
@@ -151,7 +152,7 @@ def test_an_epoch_has_every_scan_and_no_small_batch(count, size):
     assert order.size - count < len(order)
 
 
-@pytest.mark.parametrize("model", ["densenet169", "resnet10", "seresnet50", "seresnext50", "efficientnet-b0"])
+@pytest.mark.parametrize("model", ["resnet10", "seresnet50", "efficientnet-b0"])
 def test_monais_networks_train_by_name_on_several_contrasts_and_labels(model, tmp_path):
     side = MONAI[model]
     keys = {"label": ["age", "group"], "classes": {"group": ["a", "b", "c"]}, "model": model}

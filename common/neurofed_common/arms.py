@@ -3,7 +3,8 @@
 import math
 from typing import Literal, NamedTuple
 
-from neurofed_common.plan import Comparison, Plan, Training
+from neurofed_common.plan import Plan
+from neurofed_common.plan_parts import Comparison, Training
 
 POOL = "all sites pooled"  # the member of a local federation that holds every site's training people
 _FINE_TUNING_SHARE = 0.2  # of the rounds, and of the learning rate

@@ -3,13 +3,11 @@
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple, Self, get_args
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
-    BaseModel,
     BeforeValidator,
-    ConfigDict,
     Discriminator,
     Field,
     Tag,
@@ -19,204 +17,38 @@ from pydantic import (
 )
 
 from neurofed_common.errors import NeuroFedError
-from neurofed_common.grid import STANDARD, Grid
 from neurofed_common.networks import FOR_CONNECTOMES, MAX_RIDGE_ROUNDS, PLUGIN, SMALLEST_SIDE, model_name
-from neurofed_common.regions import ATLAS_NAME
-from neurofed_common.text import read_yaml, suggest
-
-MAX_CLASSES = 50
-
-
-def _as_list(given: Any) -> Any:
-    """One value stands for a list of one."""
-    return given if isinstance(given, list | tuple | Mapping) else [given]
-
-
-def _alone(values: tuple[str, ...]) -> str | tuple[str, ...]:
-    return values[0] if len(values) == 1 else values
-
-
-Text = Annotated[str, Field(min_length=1, max_length=100, pattern=r"^[^\x00-\x1f\x7f-\x9f]*$")]
-Texts = Annotated[tuple[Text, ...], BeforeValidator(_as_list, json_schema_input_type=Text | tuple[Text, ...])]
-FileName = Annotated[str, Field(min_length=1, max_length=4096)]
-Comparison = Literal["pooled", "single", "demographics", "fine-tuned"]
-Contrast = Literal["T1w", "T2w", "FLAIR"]
-CONTRASTS = get_args(Contrast)
-Side = Annotated[int, Field(ge=16, le=320)]
-
-
-class _Section(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid",
-        coerce_numbers_to_str=True,
-        frozen=True,
-        allow_inf_nan=False,
-        str_strip_whitespace=True,
-        use_attribute_docstrings=True,
-    )
-
-    @model_validator(mode="before")
-    @classmethod
-    def _name_unknown_keys(cls, given: Any) -> Any:
-        for key in given if isinstance(given, Mapping) else ():
-            if key not in cls.model_fields:
-                if cls is Plan and key in Training.model_fields | Input.model_fields | Connectomes.model_fields:
-                    raise ValueError(
-                        f'"{key}" belongs under `{"training" if key in Training.model_fields else "input"}`.'
-                    )
-                raise ValueError(f'unknown key "{key}". {suggest(str(key), cls.model_fields)}')
-        return given
+from neurofed_common.plan_parts import (
+    DEMOGRAPHICS,
+    MAX_CLASSES,
+    MLP_DEFAULTS,
+    PROTOCOLS,
+    Comparison,
+    Condition,
+    Connectomes,
+    FileName,
+    Input,
+    Label,
+    Range,
+    Section,
+    Text,
+    Texts,
+    Training,
+    alone,
+    as_list,
+    kind_of_input,
+)
+from neurofed_common.text import read_yaml
 
 
-class Input(_Section):
-    """Which scans to use, and the grid that they are resampled to."""
-
-    modality: Annotated[
-        tuple[Contrast, ...], BeforeValidator(_as_list, json_schema_input_type=Contrast | tuple[Contrast, ...])
-    ] = Field(min_length=1, max_length=3)
-    """One contrast, or a list of them, which become the network's channels."""
-    preprocess: Literal["mni", "none"] = "mni"
-    """`mni` extracts the brain, removes the bias field, and registers it to MNI152. `none` takes scans as they are."""
-    voxel_mm: float = Field(default=STANDARD.voxel_mm, ge=0.5, le=12)
-    """The voxel size. If only `shape` is given, it is set so that the longest side spans 182 mm."""
-    shape: tuple[Side, Side, Side] = STANDARD.shape
-    """Voxels from left to right, back to front and bottom to top. If only `voxel_mm` is given, each spans 182 mm."""
-
-    @model_validator(mode="wrap")
-    @classmethod
-    def _keep_the_brain_in_view(cls, given: Any, validate: Any) -> Any:
-        typed = validate(given)
-        known = typed.model_dump(include=typed.model_fields_set)
-        return validate(known | Grid.of(known.get("voxel_mm"), known.get("shape"))._asdict())
-
-    _one_modality_alone = field_serializer("modality")(_alone)
-
-    @property
-    def grid(self) -> Grid:
-        return Grid(self.voxel_mm, self.shape)
-
-
-class Connectomes(_Section):
-    """Which connectomes to use, and the atlas that they are brought to."""
-
-    modality: Literal["connectome"]
-    atlas: str = Field(pattern=f"^{ATLAS_NAME}$")
-    """The model's atlas, as in the files' names."""
-    maps: Annotated[tuple[FileName, ...], BeforeValidator(_as_list)] = Field(default=(), max_length=32)
-    """A map to it from each other atlas that a site has."""
-    kind: Literal["functional", "structural"] = "functional"
-    features: Literal["log", "correlation"] = "log"
-    """`log` takes the edges of a functional connectome's matrix logarithm. `correlation` takes them as they are."""
-
-
-def _kind_of_input(given: Any) -> str:
-    modality = given.get("modality") if isinstance(given, Mapping) else getattr(given, "modality", None)
-    return "connectomes" if modality == "connectome" else "scans"
-
-
-class Training(_Section):
-    """How each site trains. The loss is a number's absolute error, or the cross-entropy of classes."""
-
-    batch_size: int = Field(default=10, ge=2, le=1024)
-    """The most scans in one step."""
-    epochs: int = Field(default=1, ge=1, le=1000)
-    """Passes over a site's training scans in each round."""
-    steps: int | None = Field(default=None, ge=1, le=100_000)
-    """Steps in each round, in place of `epochs`. For mlp, 5 unless either is given."""
-    learning_rate: float = Field(default=1e-3, gt=0, le=1)
-    """The schedule's peak."""
-    schedule: Literal["cosine", "plateau", "constant"] = "cosine"
-    """`cosine` warms up, then decays. `plateau` lowers the rate whenever the validation error stops falling."""
-    plateau_rounds: int = Field(default=3, ge=1)
-    plateau_factor: float = Field(default=0.5, gt=0, le=1)
-    weight_decay: float = Field(default=0.01, ge=0, le=1)
-    patience: int = Field(default=30, ge=1)
-    """Stop after this many rounds with no better validation error."""
-    augment: bool = True
-    """Flip left and right, shift by up to 4 mm or one voxel, and vary the contrast."""
-    shuffle: bool = True
-    standardise_labels: bool = True
-    keep_optimiser: bool = True
-    """Carry AdamW's moments from round to round."""
-    batch_statistics: Literal["measured", "running"] = "measured"
-    """`measured` takes BatchNorm's statistics afresh after training. `running` sends its running averages."""
-    resamples: int = Field(default=0, ge=0, le=20)
-    """Train through this many 75/25 draws of the training and validation people, and average the snapshots."""
-    averaged_share: float = Field(default=1, gt=0, le=1)
-    """The share of the sites, drawn anew each round, whose models are averaged."""
-    weighting: Literal["size", "equal"] = "size"
-    """Whether a site counts by its number of training scans."""
-    head: Literal["auto", "keep", "new"] = "auto"
-    """What becomes of the last layer of `init`. `auto` keeps it only if it predicts the same labels."""
-    precision: Literal["auto", "float32"] = "auto"
-    """`auto` uses mixed precision where the hardware has it."""
-
-    def scans_a_round(self, scans: int) -> int:
-        """About how many pass through the network, at a site with this many training scans."""
-        return (self.steps * min(scans, self.batch_size) if self.steps else self.epochs * scans) * (self.resamples or 1)
-
-
-_MLP: dict[str, Any] = {"steps": 5, "batch_size": 32}
-PROTOCOLS: dict[str, dict[str, Any]] = {
-    "flightcase": {
-        "schedule": "plateau",
-        "weight_decay": 0,
-        "patience": 20,
-        "augment": False,
-        "shuffle": False,
-        "standardise_labels": False,
-        "keep_optimiser": False,
-        "batch_statistics": "running",
-        "resamples": 5,
-        "averaged_share": 0.667,
-        "head": "keep",
-    }
-}
-
-
-class Range(_Section):
-    """Both ends are included."""
-
-    min: float | None = None
-    max: float | None = None
-
-    @model_validator(mode="after")
-    def _check_order(self) -> Self:
-        if self.min is not None and self.max is not None and self.min > self.max:
-            raise ValueError("`min` is above `max`.")
-        return self
-
-
-Condition = Annotated[
-    Annotated[Range, Tag("range")] | Annotated[Texts, Field(min_length=1), Tag("values")],
-    Discriminator(lambda given: "range" if isinstance(given, Mapping | Range) else "values"),
-]
-
-
-class Label(NamedTuple):
-    name: str
-    classes: tuple[tuple[str, ...], ...] = ()  # each with its spellings, the first of which names it
-
-    @property
-    def outputs(self) -> int:
-        return len(self.classes) or 1
-
-    @property
-    def class_names(self) -> list[str]:
-        return [spellings[0] for spellings in self.classes]
-
-
-DEMOGRAPHICS = Label("age"), Label("sex", (("female",), ("male",)))
-
-
-class Plan(_Section):
+class Plan(Section):
     """A NeuroFed plan."""
 
     format: Literal[1] = 1
     """The version of the plan's format."""
     name: Text
     input: Annotated[
-        Annotated[Input, Tag("scans")] | Annotated[Connectomes, Tag("connectomes")], Discriminator(_kind_of_input)
+        Annotated[Input, Tag("scans")] | Annotated[Connectomes, Tag("connectomes")], Discriminator(kind_of_input)
     ]
     label: Texts = Field(min_length=1, max_length=200)
     """The column to predict, or a list of them. Every site must offer each."""
@@ -238,7 +70,7 @@ class Plan(_Section):
     """Start from a run's folder, a run's id, or a file of weights."""
     transfer: Literal["shallow", "deep"] | None = None
     """With `init`: train only the last layer, or everything, which is the default."""
-    compare: Annotated[tuple[Comparison, ...], BeforeValidator(_as_list)] = ()
+    compare: Annotated[tuple[Comparison, ...], BeforeValidator(as_list)] = ()
     """Other models to train and test on the same splits."""
     protocol: Literal["neurofed", "flightcase"] = "neurofed"
     """Sets the defaults under `training`."""
@@ -254,15 +86,15 @@ class Plan(_Section):
             given["format"] = 1
         if str(given.get("model")).casefold() == "ridge":
             given.setdefault("rounds", 5)
-        if isinstance(given.get("classes"), list | tuple) and len(labels := _as_list(given.get("label", ()))) == 1:
+        if isinstance(given.get("classes"), list | tuple) and len(labels := as_list(given.get("label", ()))) == 1:
             given["classes"] = {labels[0]: given["classes"]}
         if isinstance(training := given.get("training", {}), Mapping):
-            for_model = _MLP if str(given.get("model")).casefold() == "mlp" else {}
+            for_model = MLP_DEFAULTS if str(given.get("model")).casefold() == "mlp" else {}
             defaults = for_model | PROTOCOLS.get(str(given.get("protocol")), {})
             given["training"] = defaults | ({"steps": None} if "epochs" in training else {}) | dict(training)
         return given
 
-    _one_label_alone = field_serializer("label")(_alone)
+    _one_label_alone = field_serializer("label")(alone)
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:

@@ -50,7 +50,7 @@ def align(have: Sequence[int], wanted: Sequence[int]) -> list[int | None]:
     # A shorter count from 1 does not say which regions it lacks.
     if is_unlabelled(min(have, wanted, key=len)) and len(have) != len(wanted):
         raise RegionError(
-            f"it has {len(have)} regions where {len(wanted)} are expected, and no labels to align them by"
+            f"it has {len(have)} regions where {len(wanted)} are expected, and mere numbers cannot align them"
         )
     if shared < _SHARED * max(len(have), len(wanted)):
         raise RegionError(f"it has {len(have)} regions where {len(wanted)} are expected, and {shared} labels in common")
@@ -76,7 +76,7 @@ class MapNotes(BaseModel, frozen=True):
     method: str
     origin: str
     people: int = 0  # that it was fitted on
-    rank: int | None = None  # how many eigencomponents of a connectome are mapped, if not all
+    rank: int | None = Field(default=None, ge=1)  # how many eigencomponents of a connectome are mapped, if not all
     quality: Quality | None = None
 
     @classmethod

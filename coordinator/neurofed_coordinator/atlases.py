@@ -30,6 +30,11 @@ def agree_on_regions(
         regions = max(
             (atlas.regions for atlas in used.values()), key=lambda found: (len(found), not is_unlabelled(found))
         )
+    orders = {tuple(atlas.regions) for atlas in used.values() if len(atlas.regions) == len(regions)}
+    if not (earlier or maps) and len(orders) > 2 and any(map(is_unlabelled, orders)):
+        raise NeuroFedError(
+            f"The sites order the regions of {target} differently, and one has no labels. Give its files a header."
+        )
     sources = {notes.source.casefold(): codes(notes.source_regions) for notes in maps}
     for site, atlas in used.items():
         try:

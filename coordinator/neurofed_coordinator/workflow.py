@@ -9,7 +9,8 @@ from collections.abc import Mapping
 from neurofed_common import scores
 from neurofed_common.arms import POOL, Arm, arms_of
 from neurofed_common.errors import NeuroFedError
-from neurofed_common.plan import Connectomes, Plan
+from neurofed_common.plan import Plan
+from neurofed_common.plan_parts import Connectomes
 from neurofed_common.preprocessing import Prepared
 from neurofed_common.regions import MapNotes
 from neurofed_common.tensors import Tensors

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from neurofed_common.errors import NeuroFedError
-from neurofed_common.plan import Label
+from neurofed_common.plan_parts import Label
 from neurofed_node.connectomes.files import ConnectomeFiles
 from neurofed_node.datasets.bids import Scan
 from neurofed_node.datasets.dataset import DESCRIPTION_FILE, SYNTHETIC_KEYWORD, Dataset

@@ -22,7 +22,7 @@ from neurofed_node.connectomes.connectome import (
     read_matrix,
     read_series,
 )
-from neurofed_node.connectomes.files import is_series
+from neurofed_node.connectomes.files import atlas_of, is_series
 from neurofed_node.connectomes.tables import Table, read_table, require_size, write_table
 from neurofed_node.datasets.bids import parse_selection
 from neurofed_node.datasets.dataset import Dataset
@@ -89,9 +89,9 @@ def _published(path: Path) -> np.ndarray:
     try:
         weights = np.load(path)["Trans"] if path.suffix == ".npz" else read_table(path).values
         weights = np.asarray(weights, float)
-    except (KeyError, ValueError, IndexError, zipfile.BadZipFile, UnusableScanError) as error:
+    except (KeyError, ValueError, IndexError, EOFError, zipfile.BadZipFile, UnusableScanError) as error:
         raise NeuroFedError(f"{path} is neither FLECHA's .npz, with the key Trans, nor CAROT's CSV: {error}.") from None
-    if weights.ndim != 2 or not np.isfinite(weights).all() or (weights < 0).any():
+    if weights.ndim != 2 or min(weights.shape) < 2 or not np.isfinite(weights).all() or (weights < 0).any():
         raise NeuroFedError(
             f"{path} does not hold a transport plan: a matrix of source × target weights, none negative."
         )
@@ -129,7 +129,9 @@ def _one_connectome(path: Path, structural: bool, fisher: bool) -> Connectome:
         try:
             table = read_matrix(path)
         except UnusableScanError:
-            if structural or "mat" in path.stem.rpartition("_")[2]:
+            values = read_table(path).values
+            corner = values[: (side := min(values.shape)), :side]  # of a matrix that was cut short, it is symmetric
+            if structural or "mat" in path.stem.rpartition("_")[2] or np.allclose(corner, corner.T, equal_nan=True):
                 raise
         else:
             return from_matrix(table, structural, fisher or exceeds_r(table))
@@ -141,6 +143,15 @@ def apply(map: StrPath, connectome: StrPath, *, out: StrPath, structural: bool =
     atlas_map = AtlasMap.load(Path(map))
     if Path(out).resolve() in (Path(map).resolve(), Path(connectome).resolve()):
         raise NeuroFedError(f"{out} is one of the inputs. Give another --out.")
+    if (named := atlas_of(Path(connectome))) and named.casefold() != atlas_map.notes.source.casefold():
+        raise NeuroFedError(
+            f"{connectome} is in {named}, and the map is from {atlas_map.notes.source}. Use another map."
+        )
+    try:
+        if Path(out).exists() and Path(out).stat().st_size:
+            read_matrix(Path(out))
+    except UnusableScanError:
+        raise NeuroFedError(f"{out} exists, and is not a connectome. Give another --out.") from None
     try:
         given = _one_connectome(Path(connectome), structural, fisher).on(atlas_map.source_codes)
     except UnusableScanError as error:

@@ -20,7 +20,7 @@ from neurofed.results import Figure as Number
 from neurofed.run_folder import require_free, write_files
 from neurofed_common.errors import NeuroFedError
 from neurofed_common.model_card import MODEL_FILE, ModelCard
-from neurofed_common.plan import Label
+from neurofed_common.plan_parts import Label
 from neurofed_common.text import suggest
 from neurofed_node.datasets.bids import parse_selection
 from neurofed_node.datasets.dataset import Dataset
@@ -34,6 +34,7 @@ from neurofed_node.report.site_report import scatter
 from neurofed_node.settings import LabelSource, parse_labels
 
 _FILES = (MODEL_FILE, "result.json", "report.html", SOURCES)
+_CONVINCING = 0.01  # and not 0.05, since the folds share people, which makes p too small
 _MAX_SCANS = 5000  # whose kernels take 400 MB
 
 
@@ -87,7 +88,7 @@ class Trust(BaseModel):
     cod: Ratio
     pearson_r: Ratio | None
     r_interval: tuple[Ratio, Ratio] | None
-    p: Chance | None  # that its squared error is no lower than the baseline's
+    p: Chance | None  # of r
     verdict: str
 
 
@@ -126,22 +127,21 @@ def _nested(study: Study, labels: Labels, names: Sequence[str]) -> tuple[Array, 
 
 def _trust(labels: Labels, predicted: Array, baseline: Array) -> Trust:
     errors, baseline_errors = predicted - labels.values, baseline - labels.values
-    gains = np.bincount(labels.people, baseline_errors**2 - errors**2) / np.bincount(labels.people)
-    both_ways = statistics.p_of_mean(gains.mean(), gains.var(ddof=1) / len(gains), len(gains))
-    p = None if both_ways is None else both_ways / 2 if gains.mean() > 0 else 1 - both_ways / 2
+    people, cod = labels.people.max() + 1, 1 - np.square(errors).sum() / np.square(baseline_errors).sum()
     # Each fold's own mean is taken out: with it, a model that knows nothing would correlate negatively.
     (variance, covariance), (_, other) = np.cov(predicted - baseline, labels.values)
-    r, reach = statistics.correlation(covariance, variance, other), 1.96 / np.sqrt(len(gains) - 3)
-    if p is not None and p < 0.05:
+    r, reach = statistics.correlation(covariance, variance, other), 1.96 / np.sqrt(people - 3)
+    p = statistics.p_of_r(r, people)
+    if cod > 0 and (r or 0) > 0 and p is not None and p < _CONVINCING:
         verdict = "It beats guessing the mean, in people that it did not see."
-    elif gains.mean() > 0:
+    elif cod > 0:
         verdict = "It may beat guessing the mean, but these people are too few to show it. Do not rely on it yet."
     else:
         verdict = "It does no better than guessing the mean. Do not use it."
     return Trust(
         mae=np.abs(errors).mean(),
         baseline_mae=np.abs(baseline_errors).mean(),
-        cod=1 - np.square(errors).sum() / np.square(baseline_errors).sum(),
+        cod=cod,
         pearson_r=r,
         r_interval=None
         if r is None

@@ -47,7 +47,7 @@ class Matched(NamedTuple):
         for index, source in enumerate(self.sources):
             (home := draft / str(index)).mkdir(parents=True)
             save_weights(home / MODEL_FILE, source.weights, source.card.notes)
-            for path in filter(Path.exists, (source.folder / Path(name).name for name in source.card.plan.maps)):
+            for path in source.map_files:
                 shutil.copyfile(path, home / path.name)
         for index, given in enumerate(self.maps):
             shutil.copyfile(given, draft / f"{index}.map")

@@ -12,7 +12,8 @@ from neurofed.defaults import StrPath
 from neurofed.model import Model, rows_of
 from neurofed_common.errors import NeuroFedError
 from neurofed_common.model_card import ModelCard
-from neurofed_common.plan import Connectomes, Label, parse_plan
+from neurofed_common.plan import parse_plan
+from neurofed_common.plan_parts import Connectomes, Label
 from neurofed_node.connectomes.files import atlas_of
 from neurofed_node.datasets.bids import Scan
 from neurofed_node.datasets.dataset import Dataset
@@ -28,9 +29,11 @@ def own_card(source: Model, dataset: Dataset, maps: Sequence[StrPath], label: La
     """That of a ridge model on the study's own features: its voxels, or its edges in the atlas that it has."""
     wanted, scans = source.card.plan.input, source.scans_in(dataset, maps)
     if isinstance(wanted, Connectomes):
-        atlas = atlas_of(cast(Sequence[Path], next(iter(scans.found.values.values())))[0])
-        wanted = Connectomes(modality="connectome", atlas=atlas, kind=wanted.kind)
-        scans = MappedConnectomes(dataset, wanted, [])
+        atlases = {atlas_of(cast(Sequence[Path], paths)[0]) for paths in scans.found.values.values()}
+        wanted = wanted.model_copy(update={"maps": ()})
+        if len(atlases) == 1:  # and otherwise the source's atlas is the one that all can be brought to
+            wanted = Connectomes(modality="connectome", atlas=atlases.pop(), kind=wanted.kind)
+            scans = MappedConnectomes(dataset, wanted, [])
     plan = parse_plan({"name": label.name, "input": wanted, "label": label.name, "model": "ridge"})
     facts = {"run": "match", "synthetic": dataset.is_synthetic or source.card.synthetic, "trained_at": []}
     return ModelCard.model_validate(
@@ -68,7 +71,7 @@ def view(
     ridge = cast(Ridge, build_learner(own.plan, own.preprocessing))
     with tempfile.TemporaryDirectory(prefix="neurofed-") as store:  # so that raw scans are preprocessed once for all
         seen = [_through_source(source, dataset, maps, Path(store)) for source in sources]
-        scans = Model(ridge.weights(), own, Path()).scans_in(dataset, maps)
+        scans = Model(ridge.weights(), own, Path()).scans_in(dataset, [*sources[0].map_files, *maps])
         features = rows_of(dataset.root, scans, cast(Callable[[list[Path]], Floats], ridge.features), Path(store))
     readings = [features, *(found for found, _ in seen)]
     usable: list[Scan] = [scan for scan in features.values if all(scan in found.values for found in readings)]

@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from neurofed.record import Record
-from neurofed_common.plan import Connectomes
+from neurofed_common.plan_parts import Connectomes
 from neurofed_common.regions import LARGEST_NUMBER, MapNotes, codes
 from neurofed_node.report.look import COLOURS, WIDTH, styled, svg
 

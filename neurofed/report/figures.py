@@ -14,7 +14,8 @@ from neurofed.record import Record
 from neurofed.report.tables import EVERYONE, People
 from neurofed.results import Figures, RunResult, Tested
 from neurofed_common import phrasing, scores
-from neurofed_common.plan import Label, Plan
+from neurofed_common.plan import Plan
+from neurofed_common.plan_parts import Label
 from neurofed_node.report.look import COLOURS, GREY, INK, WIDTH, styled, svg
 
 _MAX_PANELS = 12

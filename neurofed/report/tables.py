@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from neurofed.record import Record
 from neurofed.results import Comparison, RunResult, Tested
 from neurofed_common import scores
-from neurofed_common.plan import Label
+from neurofed_common.plan_parts import Label
 from neurofed_common.v1.task_pb2 import Cohort, Exclusions, Summary
 from neurofed_node.prediction_table import as_text
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from neurofed_common.plan import Label
+from neurofed_common.plan_parts import Label
 from neurofed_common.v1.task_pb2 import LabelScale
 
 Floats = NDArray[np.float64]

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from neurofed_common.files import replacing
-from neurofed_common.plan import Label
+from neurofed_common.plan_parts import Label
 from neurofed_node.datasets.bids import Scan
 from neurofed_node.outputs import Floats
 

@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from neurofed_common.errors import SiteError
-from neurofed_common.plan import Label, Plan
+from neurofed_common.plan import Plan
+from neurofed_common.plan_parts import Label
 from neurofed_common.v1 import task_pb2
 from neurofed_common.v1.task_pb2 import (
     Band,

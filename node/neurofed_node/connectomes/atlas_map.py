@@ -76,11 +76,4 @@ class AtlasMap:
         """Features that a model can learn from as if they had been measured in the target atlas."""
         if "rotation" not in self.arrays:
             return log_edges(self.apply(connectome))
-        mapped_mean, true_mean, slopes = self.arrays["calibration"]
-        centred = self.uncalibrated_log_edges(connectome) - mapped_mean
-        modes, corrections = self._modes
-        return np.asarray(true_mean + slopes * centred + (modes @ centred) @ corrections)
-
-    @cached_property
-    def _modes(self) -> Matrix:
-        return self.arrays["modes"].astype(np.float32)
+        return np.asarray(self.arrays["gain"] * self.uncalibrated_log_edges(connectome) + self.arrays["offset"])

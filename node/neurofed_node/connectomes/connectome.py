@@ -1,5 +1,6 @@
 """One person's connectome, in one convention whatever the file's."""
 
+import logging
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -10,6 +11,8 @@ from numpy.typing import NDArray
 from neurofed_common.regions import RegionError, align, codes
 from neurofed_node.anatomy.volume import UnusableScanError
 from neurofed_node.connectomes.tables import Matrix, Table, read_table, require_size
+
+log = logging.getLogger(__name__)
 
 _MIN_TIME_POINTS = 10
 _MAX_MISSING_SHARE = 1 / 3
@@ -51,10 +54,12 @@ def _tidy(connectome: Connectome) -> Connectome:
 
 
 def standardised(series: Matrix) -> Matrix:
-    """Z-scored by region, with zeros for one that is constant or has gaps, and for a time point that is all gaps."""
+    """Z-scored by region, with zeros for one that is constant or has gaps, and for a time point that is scrubbed."""
     known = np.isfinite(series)
-    times = np.asarray(known.any(1))
-    usable = known[times].all(axis=0) & (np.nanmax(series, 0, initial=-np.inf) > np.nanmin(series, 0, initial=np.inf))
+    times = np.asarray((known & (series != 0)).any(1))
+    usable = known[times].all(axis=0) & (
+        np.nanmax(series[times], 0, initial=-np.inf) > np.nanmin(series[times], 0, initial=np.inf)
+    )
     if times.sum() < _MIN_TIME_POINTS or not usable.any():
         raise UnusableScanError(
             f"it has {times.sum()} time points with a signal that varies, and needs {_MIN_TIME_POINTS}"
@@ -66,13 +71,22 @@ def standardised(series: Matrix) -> Matrix:
 
 def read_series(paths: Iterable[Path]) -> Table:
     """One session's runs, each z-scored, end to end. A region that one run lacks is missing from all."""
-    tables = [(path, read_table(path)) for path in paths]
-    for path, table in tables:
-        require_size(table.values.shape[1], path)
-        if table.regions != tables[0][1].regions:
-            raise UnusableScanError(f"{path.name} has other regions than {tables[0][0].name}")
-    runs = [standardised(table.values) for _, table in tables]
-    return Table(np.concatenate(runs) * np.all([run.any(0) for run in runs], 0), tables[0][1].labels)
+    runs, regions, failures = [], tuple[str, ...](), []
+    for path in paths:
+        try:
+            require_size(len((table := read_table(path)).regions), path)
+            if sorted(table.regions) != sorted(regions or table.regions):
+                raise UnusableScanError(f"{path.name} has other regions than the run before it")
+            places = {name: place for place, name in enumerate(table.regions)}
+            runs.append(standardised(table.values[:, [places[name] for name in regions]] if regions else table.values))
+            regions = regions or table.regions
+        except UnusableScanError as error:
+            failures.append(error)
+    if not runs:
+        raise failures[0]
+    for failure in failures:
+        log.warning("Left out one run: %s.", failure)
+    return Table(np.concatenate(runs) * np.all([run.any(0) for run in runs], 0), regions)
 
 
 def from_series(table: Table) -> Connectome:
@@ -88,6 +102,14 @@ def _edges(table: Table) -> Matrix:
 def exceeds_r(table: Table) -> bool:
     """Whether it cannot be Pearson's r."""
     return bool((np.abs(_edges(table)) > 1 + _SLACK).any() or np.isinf(table.values.diagonal()).any())
+
+
+def shows_fisher_z(table: Table) -> bool:
+    """Beyond r, and neither a covariance nor spoilt by a code for missing."""
+    matrix = _symmetric(table.values, structural=False)
+    return (
+        exceeds_r(table) and np.abs(matrix).max() <= _LARGEST_Z and not _is_covariance(matrix, table.values.diagonal())
+    )
 
 
 def _symmetric(values: Matrix, structural: bool) -> Matrix:

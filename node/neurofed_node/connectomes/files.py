@@ -11,11 +11,11 @@ from neurofed_common.regions import ATLAS_NAME
 from neurofed_node.anatomy.volume import UnusableScanError
 from neurofed_node.connectomes.connectome import (
     Connectome,
-    exceeds_r,
     from_matrix,
     from_series,
     read_matrix,
     read_series,
+    shows_fisher_z,
 )
 from neurofed_node.datasets import bids
 from neurofed_node.datasets.bids import Scan
@@ -41,16 +41,17 @@ def _measure(path: Path) -> str:
     return found.get("stat") or found.get("meas", "")
 
 
-def _one_session(paths: Sequence[Path]) -> list[Path]:
-    """Time series are preferred, so that every site uses one estimator. Runs that differ in nothing else are joined."""
-    first = bids.preferred(list(filter(is_series, paths)) or paths, {})
+def _variant(path: Path) -> str:
+    """What a name says of how the file was made."""
+    return re.sub(r"(^sub|_ses|_run|_dir)-[^_]+", "", path.name)
 
-    def apart_from_run(path: Path) -> str:
-        return re.sub(r"_(run|dir)-[^_]+", "", path.name)
 
-    return [
-        path for path in paths if path == first or (is_series(first) and apart_from_run(path) == apart_from_run(first))
-    ]
+def _one_session(paths: Sequence[Path], usual: Counter[str]) -> list[Path]:
+    """Time series are preferred, so that every site uses one estimator; then the variant that most files are."""
+    paths = list(filter(is_series, paths)) or paths
+    most = max(usual[_variant(path)] for path in paths)
+    first = bids.preferred([path for path in paths if usual[_variant(path)] == most], {})
+    return [path for path in paths if path == first or (is_series(first) and _variant(path) == _variant(first))]
 
 
 class ConnectomeFiles:
@@ -60,14 +61,17 @@ class ConnectomeFiles:
         self._found = dataset.files(["dwi"] if structural else ["func", "func/task-*"], self._is_wanted, what)
         self.by_atlas = defaultdict[str, dict[Scan, list[Path]]](dict)  # by its name without case
         self.names: dict[str, str] = {}
-        task = self._task()
+        task, usual = (
+            self._task(),
+            Counter(v for paths in self._found.values.values() for v in set(map(_variant, paths))),
+        )
         for scan, paths in self._found.values.items():
             groups = defaultdict(list)
             for path in paths:
                 if task is None or bids.entities(path).get("task") == task:
                     groups[atlas_of(path)].append(path)
             for name, group in groups.items():
-                self.names[name.casefold()], self.by_atlas[name.casefold()][scan] = name, _one_session(group)
+                self.names[name.casefold()], self.by_atlas[name.casefold()][scan] = name, _one_session(group, usual)
 
     def _is_wanted(self, path: Path) -> bool:
         """A table of confounds names no atlas."""
@@ -76,7 +80,8 @@ class ConnectomeFiles:
         if is_series(path):
             return not self.structural and "confounds" not in bids.entities(path).get("desc", "")
         chosen = self.dataset.selection.keys() & {"stat", "meas"}
-        return self.structural or bool(chosen or _CORRELATIONS.fullmatch(_measure(path)))
+        other = re.search("(?i)partial|tangent|precision", path.name)
+        return self.structural or bool(chosen or (_CORRELATIONS.fullmatch(_measure(path)) and not other))
 
     def _task(self) -> str | None:
         """Tasks are never mixed."""
@@ -114,7 +119,7 @@ class ConnectomeFiles:
         matrices = [paths[0] for scans in self.by_atlas.values() for paths in scans.values() if not is_series(paths[0])]
         for path in matrices[:: max(1, len(matrices) // _SAMPLE)]:
             with suppress(UnusableScanError):
-                if _measure(path).casefold().startswith(("fisher", "z")) or exceeds_r(read_matrix(path)):
+                if _measure(path).casefold().startswith(("fisher", "z")) or shows_fisher_z(read_matrix(path)):
                     return True
         return False
 

@@ -2,8 +2,8 @@
 
 `weights` and `residual` give the best guess at a connectome, WᵀCW + S. That guess is shrunk towards the mean, so a
 model trained on it misjudges true connectomes. For training there is a second map, `rotation`, which turns the
-source's canonical components into the target's without shrinking any. Its log edges are then calibrated against
-the true ones: by a mean and a slope for each edge, and by a regression on their leading `modes`.
+source's canonical components into the target's without shrinking any. A `gain` and an `offset` then give its
+log edges the spread and the mean of the true ones.
 """
 
 from collections.abc import Sequence
@@ -17,8 +17,6 @@ from neurofed_node.connectomes.tables import Matrix
 Pair = tuple[Matrix, Matrix]  # one scan's z-scored signals in the source atlas and in the target
 
 _PENALTY = 0.03  # of a region's variance
-_MODES = 100
-_MODE_PENALTY = 0.2  # of a mode's mean variance
 
 
 def _moments(pairs: Sequence[Pair]) -> tuple[NDArray[np.float64], ...]:
@@ -52,13 +50,9 @@ def fit_regression(pairs: Sequence[Pair]) -> dict[str, Array]:
 
 
 def fit_calibration(mapped: Matrix, true: Matrix) -> dict[str, Array]:
-    """From the reference people's log edges, (people, edges) each."""
-    means = mapped.mean(0), true.mean(0)
-    mapped, true = mapped - means[0], true - means[1]
-    products, squares = (mapped * true).sum(0), np.square(mapped).sum(0).clip(1e-12)
-    slopes = (products / squares + products.sum() / squares.sum()) / 2  # halfway to the one slope of all edges
-    variances, people = np.linalg.eigh(mapped @ mapped.T)
-    kept = slice(-min(_MODES, len(mapped) - 1), None)
-    shrunk = people[:, kept] / np.sqrt(variances[kept] + _MODE_PENALTY * variances.mean())
-    modes = np.stack([shrunk.T @ mapped, shrunk.T @ (true - slopes * mapped)])
-    return {"calibration": np.stack([*means, slopes]), "modes": modes.astype(np.float16)}
+    """From the reference people's log edges, (people, edges) each.
+
+    A regression on their leading modes would predict a little better, but those would show who the people are.
+    """
+    gain = np.sqrt(true.var(0).sum() / mapped.var(0).sum())
+    return {"gain": np.array([gain], np.float32), "offset": true.mean(0) - gain * mapped.mean(0)}

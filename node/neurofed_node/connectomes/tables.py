@@ -20,6 +20,7 @@ from neurofed_node.prediction_table import as_text
 Matrix = NDArray[np.floating[Any]]  # float32, which is twice as fast and precise enough
 
 _MAX_BYTES = 256 * 2**20
+_ROW_NAMES = ("", "node", "region", "unnamed: 0", "time", "tr", "frame", "volume")  # above a column that is no region
 _GAP = re.compile(r"(?i)|n/?a|#n/a")
 
 
@@ -55,11 +56,16 @@ def _is_header(rows: list[list[str]], square: bool) -> bool:
 
 
 @lru_cache(maxsize=16)
-def _labels(header: tuple[str, ...]) -> tuple[str, ...] | None:
-    labels = tuple(re.sub(r"^(?:Mean_|ROI_?)?0*(\d+)(?:\.0*)?$", r"\1", cell.lstrip("#").strip()) for cell in header)
+def _labels(header: tuple[str, ...]) -> tuple[str, ...]:
+    """Numbers after one prefix are those numbers, and numbers that start at 0 are counted from 1."""
+    labels = tuple(cell.lstrip("#").strip() for cell in header)
+    parts = [match for label in labels if (match := re.fullmatch(r"(\D*)(\d{1,9})(?:\.0*)?", label))]
+    if len(parts) == len(labels) and len({match[1] for match in parts}) == 1:
+        numbers = [int(match[2]) for match in parts]
+        labels = tuple(str(number + (0 in numbers)) for number in numbers)
     if len(set(labels)) < len(labels):
         raise UnusableScanError("its header names a region twice")
-    return None if labels == tuple(map(str, range(len(labels)))) else labels
+    return labels
 
 
 def _rows(path: Path) -> list[list[str]]:
@@ -71,6 +77,7 @@ def _rows(path: Path) -> list[list[str]]:
         lines = [line for line in read_text(path, _MAX_BYTES).splitlines() if line.strip("\t;, ")]
     except NeuroFedError as error:
         raise UnusableScanError(str(error).rstrip(".")) from None
+    lines = [re.sub(r"^#\s+", "#", line) for line in lines]
     delimiter = next((mark for mark in "\t;," if lines and mark in lines[-1]), " ")
     rows = list(
         csv.reader(map(str.strip, lines) if delimiter == " " else lines, delimiter=delimiter, skipinitialspace=True)
@@ -106,12 +113,12 @@ def read_table(path: Path, square: bool = False) -> Table:
     header, body = (rows[0], rows[1:]) if _is_header(rows, square) or len(rows[0]) < len(rows[1]) else (None, rows)
     width = len(body[0])
     if header and (
-        header[0].casefold() in ("", "node", "unnamed: 0")
-        or len(header) == width - 1
-        or (square and width == len(body) + 1)
+        header[0].casefold() in _ROW_NAMES or len(header) == width - 1 or (square and width == len(body) + 1)
     ):
         names, body, width = [row[0].strip() for row in body], [row[1:] for row in body], width - 1
         header = header[-width:]
+        if not square and not any(map(_is_number, names)):  # so the rows are the regions
+            return Table(_values(body, path).T, _labels(tuple(names)))
         if square and names != header and sorted(names) == sorted(header):  # the rows alone were sorted
             body = [body[names.index(name)] for name in header]
     if header and len(header) != width:

@@ -34,8 +34,8 @@ class Scan(NamedTuple):
 
 
 def entities(path: Path) -> dict[str, str]:
-    """The `key-value` pairs in a file's name. pybids' parser knows only its own keys, and takes 0.3 s to import."""
-    return dict(pair.split("-", 1) for pair in path.name.split("_")[:-1] if "-" in pair)
+    """The `key-value` pairs after `sub-` in a file's name. pybids' parser knows only its own, and is slow to import."""
+    return dict(pair.split("-", 1) for pair in path.name.split("_")[1:-1] if "-" in pair)
 
 
 def _known_keys() -> dict[str, str]:

@@ -5,7 +5,8 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from neurofed_common.errors import NeuroFedError, SiteError
-from neurofed_common.plan import MAX_CLASSES, Condition, Label, Plan, Range
+from neurofed_common.plan import Plan
+from neurofed_common.plan_parts import MAX_CLASSES, Condition, Label, Range
 from neurofed_node.datasets import numbers
 from neurofed_node.datasets.bids import Scan
 from neurofed_node.datasets.codings import Classes, classes_among

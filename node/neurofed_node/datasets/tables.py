@@ -43,7 +43,7 @@ class Table:
                         return cls(path, columns, [row for row in rows if any(row)])
         except csv.Error as error:
             raise NeuroFedError(f"{path} is not a valid table ({error}). Look for a stray quotation mark.") from None
-        raise NeuroFedError(f'{path} has no column "{key}". Add it to the header, with tabs between the columns.')
+        raise NeuroFedError(f'{path} has no column "{key}". Add it to the header.')
 
     def find(self, name: str) -> int | None:
         """Where a column is. An exact match wins over one in another case."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from neurofed_common.plan import Connectomes, Input
+from neurofed_common.plan_parts import Connectomes, Input
 from neurofed_node.connectomes.atlas_map import AtlasMap
 from neurofed_node.connectomes.files import ConnectomeFiles
 from neurofed_node.datasets.dataset import Dataset

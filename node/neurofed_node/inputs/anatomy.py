@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from neurofed_common.errors import SiteError
 from neurofed_common.files import stamp, taking_turns
 from neurofed_common.grid import Grid
-from neurofed_common.plan import Input
+from neurofed_common.plan_parts import Input
 from neurofed_common.preprocessing import Prepared
 from neurofed_common.v1.task_pb2 import FAILURE_GRID_TOO_COARSE
 from neurofed_node import machine

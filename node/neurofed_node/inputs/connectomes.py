@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from threadpoolctl import threadpool_limits
 
 from neurofed_common.errors import NeuroFedError
-from neurofed_common.plan import Connectomes
+from neurofed_common.plan_parts import Connectomes
 from neurofed_common.preprocessing import Prepared
 from neurofed_common.regions import RegionError, align, codes, preference
 from neurofed_common.tensors import Tensors

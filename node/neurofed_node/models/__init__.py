@@ -7,7 +7,8 @@ from torch import nn
 
 from neurofed_common.errors import SiteError
 from neurofed_common.networks import PLUGIN
-from neurofed_common.plan import Connectomes, Plan
+from neurofed_common.plan import Plan
+from neurofed_common.plan_parts import Connectomes
 from neurofed_common.v1.task_pb2 import FAILURE_MODEL_NOT_INSTALLED
 from neurofed_node.models.morphometry import morphometry
 from neurofed_node.models.sfcn import sfcn

@@ -8,7 +8,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from neurofed_common.files import replacing
-from neurofed_common.plan import Label, Plan
+from neurofed_common.plan import Plan
+from neurofed_common.plan_parts import Label
 from neurofed_node.datasets.bids import Scan
 from neurofed_node.datasets.cohort import Cohort, column_of, people_in
 from neurofed_node.outputs import Floats

@@ -7,7 +7,8 @@ from typing import Protocol
 
 import numpy as np
 
-from neurofed_common.plan import Input, Plan
+from neurofed_common.plan import Plan
+from neurofed_common.plan_parts import Input
 from neurofed_common.preprocessing import Prepared
 from neurofed_common.tensors import Tensors
 from neurofed_node.outputs import Floats, Targets

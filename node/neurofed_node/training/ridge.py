@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from neurofed_common.grid import Grid
-from neurofed_common.plan import Input, Label
+from neurofed_common.plan_parts import Input, Label
 from neurofed_common.tensors import Tensors
 from neurofed_node.anatomy.grid import coarsen
 from neurofed_node.outputs import Floats, Targets, spans

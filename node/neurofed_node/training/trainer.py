@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from neurofed_common.plan import Input, Plan
+from neurofed_common.plan import Plan
+from neurofed_common.plan_parts import Input
 from neurofed_common.tensors import Tensors
 from neurofed_node.models.parts import Standardise
 from neurofed_node.outputs import Floats, Targets, spans

@@ -4,7 +4,7 @@ import logging
 
 from neurofed_common.allocator import tune_for_training
 from neurofed_common.errors import SiteError
-from neurofed_common.plan import Connectomes
+from neurofed_common.plan_parts import Connectomes
 from neurofed_common.tensors import Tensors
 from neurofed_common.v1 import node_pb2, task_pb2
 from neurofed_common.v1.task_pb2 import Result
