@@ -28,6 +28,7 @@ SERVER_OPTIONS = [
     *_SHARED_OPTIONS,
     # Otherwise the server drops clients for "too many pings".
     ("grpc.http2.min_ping_interval_without_data_ms", _KEEPALIVE_MS // 2),
+    ("grpc.max_concurrent_streams", 16),  # on one connection. A node needs two
     # Otherwise a second coordinator binds the same port in silence.
     ("grpc.so_reuseport", 0),
 ]

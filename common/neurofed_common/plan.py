@@ -52,7 +52,7 @@ class Plan(Section):
     ]
     label: Texts = Field(min_length=1, max_length=200)
     """The column to predict, or a list of them. Every site must offer each."""
-    classes: dict[Text, Annotated[Texts, Field(min_length=2, max_length=MAX_CLASSES)]] = {}
+    classes: dict[Text, Annotated[Texts, Field(min_length=2, max_length=MAX_CLASSES)]] = Field(default={})
     """The classes of each label that is not a number. `control|HC|0` is one class with three spellings."""
     model: Annotated[Text, AfterValidator(model_name)]
     rounds: int = Field(default=100, ge=1, le=10_000)
@@ -64,13 +64,15 @@ class Plan(Section):
     """The sites that take part. By default, all that have joined when the run is submitted."""
     test_sites: Texts = ()
     """Sites that never train. All their people are test people."""
-    where: dict[Text, Condition] = {}
+    where: dict[Text, Condition] = Field(default={})
     """Only the people whose column has this value, one of these values, or a value within {min, max}."""
     init: FileName | None = None
     """Start from a run's folder, a run's id, or a file of weights."""
     transfer: Literal["shallow", "deep"] | None = None
     """With `init`: train only the last layer, or everything, which is the default."""
-    compare: Annotated[tuple[Comparison, ...], BeforeValidator(as_list)] = ()
+    compare: Annotated[
+        tuple[Comparison, ...], BeforeValidator(as_list, json_schema_input_type=Comparison | tuple[Comparison, ...])
+    ] = ()
     """Other models to train and test on the same splits."""
     protocol: Literal["neurofed", "flightcase"] = "neurofed"
     """Sets the defaults under `training`."""
