@@ -9,6 +9,7 @@ os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 
 if TYPE_CHECKING:
     from neurofed import atlas
+    from neurofed.backups import backup, restore
     from neurofed.checking import check
     from neurofed.control import cancel, fetch, invite, login, revoke, run, runs, sites, submit, watch
     from neurofed.demonstration import demo, demo_sites
@@ -29,6 +30,7 @@ __all__ = [
     "Plan",
     "RunResult",
     "atlas",
+    "backup",
     "cancel",
     "check",
     "coordinator",
@@ -47,6 +49,7 @@ __all__ = [
     "node",
     "predict",
     "preprocess",
+    "restore",
     "revoke",
     "run",
     "runs",
@@ -60,6 +63,7 @@ _HOMES = {
     "NeuroFedError": "neurofed_common.errors",
     "Plan": "neurofed_common.plan",
     "RunResult": "neurofed.results",
+    "backup": "neurofed.backups",
     "check": "neurofed.checking",
     "coordinator": "neurofed.servers",
     "demo": "neurofed.demonstration",
@@ -74,6 +78,7 @@ _HOMES = {
     "node": "neurofed.servers",
     "predict": "neurofed.prediction",
     "preprocess": "neurofed.preprocessing",
+    "restore": "neurofed.backups",
 }
 
 if not TYPE_CHECKING:

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from neurofed.cli import atlas, data, federation, matching, training
+from neurofed.cli import atlas, data, federation, matching, training, upkeep
 from neurofed.cli.options import ConfigurableCommand
 from neurofed_common.errors import NeuroFedError
 
@@ -32,6 +32,7 @@ for panel, commands in {
         federation.revoke,
     ),
     "Train across it": (training.run, training.runs, training.watch, training.fetch, training.cancel),
+    "Look after it": (upkeep.backup, upkeep.restore),
 }.items():
     for command in commands:
         app.command(cls=ConfigurableCommand, rich_help_panel=panel)(command)

@@ -99,13 +99,13 @@ def test_a_container_is_healthy_stops_cleanly_and_comes_back(login, container):
 
 def test_a_backup_restores_into_a_new_volume_as_the_manual_says(login, tmp_path):
     finished = neurofed.run(plan(rounds=1), out=tmp_path / "before", login=login, progress=False)
-    tar = f"docker run --rm --interactive --entrypoint tar --volume $0:/state {COORDINATOR_IMAGE} -C /state"
+    run("sh", "-c", "docker exec coordinator neurofed backup --out - > backup.tar.gz", cwd=tmp_path)
     run("podman", "stop", "coordinator")
-    run("sh", "-c", f"{tar} -c coordinator > backup.tar", "federation", cwd=tmp_path)
     run("podman", "rm", "coordinator")
     run("podman", "volume", "rm", "federation")
 
-    run("sh", "-c", f"{tar} -x < backup.tar", "restored", cwd=tmp_path)
+    container = f"docker run --rm --interactive --entrypoint neurofed --volume restored:/state {COORDINATOR_IMAGE}"
+    run("sh", "-c", f"{container} restore - < backup.tar.gz", cwd=tmp_path)
     start_coordinator("restored")
 
     wait_online(2)
