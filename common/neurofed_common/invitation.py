@@ -4,10 +4,15 @@ import base64
 import os
 import re
 import zlib
+from contextlib import suppress
 from pathlib import Path
 
-from neurofed_common.errors import NeuroFedError
-from neurofed_common.identity import Credential, Role
+from cryptography import x509
+from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
+
+from neurofed_common.address import Address
+from neurofed_common.errors import NeuroFedError, require_format
+from neurofed_common.identity import FORMAT, Credential, Role, load_key
 from neurofed_common.text import read_text
 
 PREFIXES = {Role.SITE: "neurofed-site-", Role.RESEARCHER: "neurofed-researcher-"}
@@ -31,6 +36,14 @@ def is_missing_file(source: str | Path) -> bool:
     return _is_path(source) and not Path(source).exists()
 
 
+def _is_sound(invitee: Credential) -> bool:
+    authority = x509.load_pem_x509_certificate(invitee.authority.encode())
+    for certificate in (authority, invitee.parsed):
+        certificate.verify_directly_issued_by(authority)
+    Address.parse(invitee.address)
+    return invitee.identity.role is Role.INVITEE and invitee.parsed.public_key() == load_key(invitee.key).public_key()
+
+
 def read_invitation(source: str | Path, role: Role) -> Credential:
     """The invitee's credential, from the invitation itself or from a file that holds it."""
     if is_missing_file(source):
@@ -46,11 +59,12 @@ def read_invitation(source: str | Path, role: Role) -> Credential:
         raise NeuroFedError(
             f"This is no invitation. Use the line from `neurofed invite`, which starts {PREFIXES[role]}"
         )
-    try:
+    with suppress(ValueError, TypeError, zlib.error, x509.InvalidVersion, InvalidSignature, UnsupportedAlgorithm):
         inflater = zlib.decompressobj()
         content = inflater.decompress(base64.urlsafe_b64decode(text.removeprefix(PREFIXES[role]) + "=="), _MAX_BYTES)
         if inflater.eof:  # so zlib has checked its checksum
-            return Credential.model_validate_json(content)
-    except (ValueError, zlib.error):
-        pass
+            invitee = Credential.model_validate_json(content)
+            require_format("The invitation", invitee.format, FORMAT)
+            if _is_sound(invitee):
+                return invitee
     raise NeuroFedError("The invitation is cut short or damaged. Copy all of it again.")

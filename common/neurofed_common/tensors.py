@@ -109,6 +109,8 @@ class Layout:
             name, shape = tensor.name, tuple(tensor.shape)
             if not 0 < len(name) <= MAX_NAME_LENGTH or not name.isprintable():
                 raise TensorError(f"a tensor's name is not 1 to {MAX_NAME_LENGTH} printable characters")
+            if name == "__metadata__":
+                raise TensorError(f'the name "{name}" is reserved by safetensors')
             if tensor.dtype not in _FROM_WIRE:
                 raise TensorError(f'tensor "{name}" has an unknown dtype')
             if len(shape) > MAX_DIMENSIONS or 0 in shape:

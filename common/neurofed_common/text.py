@@ -2,7 +2,8 @@
 
 import difflib
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,8 @@ from neurofed_common.errors import NeuroFedError
 
 MAX_YAML_BYTES = 64 * 1024
 MAX_YAML_ALIASES = 16  # aliases multiply: a few dozen can expand to gigabytes
+MAX_YAML_DEPTH = 16  # the scanner's time grows with the square of the depth
+MAX_YAML_VALUES = 50_000  # with aliases written out
 
 
 def read_text(path: Path, max_bytes: int) -> str:
@@ -36,9 +39,11 @@ class _Loader(yaml.BaseLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
         for key, _ in node.value:
-            if str(key.value) in seen:
+            if not isinstance(key, yaml.ScalarNode):
+                raise yaml.MarkedYAMLError(problem="a key must be one word or phrase", problem_mark=key.start_mark)
+            if key.value in seen:
                 raise yaml.MarkedYAMLError(problem=f'"{key.value}" is given twice', problem_mark=key.start_mark)
-            seen.add(str(key.value))
+            seen.add(key.value)
         # A key with nothing after it, or with `null`, counts as not given.
         node.value = [
             (key, value)
@@ -48,21 +53,44 @@ class _Loader(yaml.BaseLoader):
         return super().construct_mapping(node, deep)
 
 
+def _check_before_loading(text: str, path: Path) -> None:
+    aliases = depth = 0
+    for event in yaml.parse(text):
+        aliases += isinstance(event, yaml.AliasEvent)
+        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        if aliases > MAX_YAML_ALIASES:
+            raise NeuroFedError(f"{path} has more than {MAX_YAML_ALIASES} YAML aliases. Write the values out.")
+        if depth > MAX_YAML_DEPTH:
+            raise NeuroFedError(
+                f"{path} is not valid YAML: it is over {MAX_YAML_DEPTH} levels deep. Check its brackets."
+            )
+        if isinstance(event, yaml.ScalarEvent) and re.search("[\0\ud800-\udfff]", event.value):
+            raise NeuroFedError(f"{path}: an escape in {event.value!a:.60} stands for no character. Remove it.")
+
+
+def _values(content: Any) -> Iterator[Any]:
+    yield content
+    if isinstance(content, dict | list):
+        for part in content.values() if isinstance(content, dict) else content:
+            yield from _values(part)
+
+
 def read_yaml(path: Path) -> Mapping[str, Any]:
     """A YAML file of `key: value` lines, with every scalar as text."""
     # No-break spaces come with text that is pasted from a web page.
     text = read_text(path, MAX_YAML_BYTES).replace("\N{NO-BREAK SPACE}", " ").expandtabs(4)
     try:
-        if sum(isinstance(token, yaml.AliasToken) for token in yaml.scan(text)) > MAX_YAML_ALIASES:
-            raise NeuroFedError(f"{path} has more than {MAX_YAML_ALIASES} YAML aliases. Write the values out.")
+        _check_before_loading(text, path)
         content = yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise NeuroFedError(f"{path}{line} is not valid YAML: {error.problem}. Correct that line.") from None
-    except (yaml.YAMLError, RecursionError):
+    except (yaml.YAMLError, ValueError, OverflowError):  # the last two, for numbers in escapes and directives
         raise NeuroFedError(f"{path} is not valid YAML. Write it as lines of `key: value`.") from None
     if not isinstance(content, dict):
         raise NeuroFedError(f"{path} holds no settings. Write it as lines of `key: value`.")
+    if list(islice(_values(content), MAX_YAML_VALUES, MAX_YAML_VALUES + 1)):
+        raise NeuroFedError(f"{path} holds more than {MAX_YAML_VALUES:,} values, with its aliases. Use fewer.")
     return content
 
 

@@ -88,7 +88,7 @@ class Spool:
 
     def verified(self) -> Tensors:
         """The whole payload. If its digest is wrong, the spool starts again from nothing."""
-        if self._hasher.hexdigest() != self.digest:
+        if self.offset != self.layout.nbytes or self._hasher.hexdigest() != self.digest:
             self.path.write_bytes(b"")
             self.offset, self._hasher = 0, self.layout.hasher()
             raise DigestError("the tensors do not match their digest")
