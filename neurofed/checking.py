@@ -28,6 +28,7 @@ from neurofed_node.datasets.splits import split
 from neurofed_node.inputs import default_input, open_inputs
 from neurofed_node.recruitment import without_rare_labels
 from neurofed_node.settings import LabelSource, SiteSettings, parse_labels
+from neurofed_node.stewardship.withdrawals import withdrawn
 
 _BINS = 10
 
@@ -99,7 +100,7 @@ def check(
     site = SiteSettings(
         data=Path(data), state=Path(state or site_cache(data)), labels=sources, min_subjects=min_subjects
     )
-    dataset = Dataset(site.data, parse_selection(select))
+    dataset = Dataset(site.data, parse_selection(select), withdrawn(site.state))
     reading = wanted.input if wanted else default_input(dataset)
     scans = open_inputs(dataset, reading, [AtlasMap.load(Path(name)) for name in (wanted.maps if wanted else ())])
     tables = LabelTables(dataset.label_root, scans.found.values)

@@ -1,8 +1,9 @@
 """A person's connection to the coordinator."""
 
+import os
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import grpc
@@ -10,8 +11,9 @@ from platformdirs import user_config_path
 
 from neurofed.defaults import StrPath
 from neurofed_common import link
+from neurofed_common.enrolment import renew
 from neurofed_common.errors import NeuroFedError
-from neurofed_common.identity import OWNER_FILE, Credential
+from neurofed_common.identity import OWNER_FILE, Credential, Role, lifetime, seconds_to_renewal
 from neurofed_common.v1 import control_pb2 as pb
 from neurofed_common.v1.control_pb2_grpc import ControlServiceStub
 
@@ -26,7 +28,11 @@ def _credential(state: StrPath | None, login: StrPath | None) -> Credential:
     state = None if login else state  # NEUROFED_STATE may be set for a node on this machine
     path = Path(state, OWNER_FILE) if state else login_file(login)
     if path.exists():
-        return Credential.load(path)
+        credential = Credential.load(path).routed(None, os.environ.get("NEUROFED_PROXY"))
+        if credential.identity.role is Role.RESEARCHER and seconds_to_renewal(credential.parsed) < 0:
+            with suppress(NeuroFedError, OSError):  # the call itself says what is wrong
+                return renew(credential, path)
+        return credential
     if state:
         raise NeuroFedError(f"No coordinator has started in {state}. Give --state the coordinator's own state folder.")
     raise NeuroFedError(
@@ -49,16 +55,20 @@ def follow(
     run: str, state: StrPath | None, login: StrPath | None, on_outage: Callable[[], None]
 ) -> Iterator[pb.WatchRunResponse]:
     """Each change in a run until it ends. Once the coordinator has answered, its restarts are waited out."""
-    seen, answered = 0, False
+    seen, answered, failures = 0, False, 0
     while True:
         try:
             with connect(state, login) as stub:
-                for news in stub.WatchRun(pb.WatchRunRequest(run=run, after_round=seen), metadata=link.METADATA):
-                    run, seen, answered = news.run.id, seen + len(news.rounds), True
+                # It ends now and then, and connecting again renews the login.
+                seconds = min(lifetime(_credential(state, login).parsed).total_seconds() / 3, 86_400)
+                request = pb.WatchRunRequest(run=run, after_round=seen)
+                for news in stub.WatchRun(request, metadata=link.METADATA, timeout=seconds):
+                    run, seen, answered, failures = news.run.id, seen + len(news.rounds), True, 0
                     yield news
             return
         except link.UnreachableError:
             if not answered:
                 raise
-            on_outage()
+            if (failures := failures + 1) > 1:
+                on_outage()
             time.sleep(_RECONNECT_SECONDS)

@@ -5,6 +5,7 @@ is in the user's configuration folder unless `login` names a file. A `run` is an
 newest run of that name, or nothing for your newest.
 """
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -71,14 +72,17 @@ def invite(
     name: str,
     *,
     role: Literal["site", "researcher"] = "site",
+    renew: bool = False,
     state: StrPath | None = None,
     login: StrPath | None = None,
 ) -> str:
-    """An invitation for a site or a researcher. It works once, within seven days."""
+    """An invitation for a site or a researcher. It works once, within seven days.
+
+    With `renew` it is for a member, and gives it a new key. The old one works until the invitation is used.
+    """
+    request = pb.InviteRequest(name=name, role=_ROLES.get(role, pb.INVITED_ROLE_UNSPECIFIED), renew=renew)
     with connect(state, login) as stub:
-        return stub.Invite(
-            pb.InviteRequest(name=name, role=_ROLES.get(role, pb.INVITED_ROLE_UNSPECIFIED)), **_CALL
-        ).invitation
+        return stub.Invite(request, **_CALL).invitation
 
 
 def revoke(name: str, *, state: StrPath | None = None, login: StrPath | None = None) -> None:
@@ -87,9 +91,13 @@ def revoke(name: str, *, state: StrPath | None = None, login: StrPath | None = N
         stub.Revoke(pb.RevokeRequest(name=name), **_CALL)
 
 
-def login(invitation: StrPath, *, login: StrPath | None = None) -> str:
-    """Join as a researcher, with an invitation or a file that holds one. Returns your name in the federation."""
-    name = join(login_file(login), str(invitation), Role.RESEARCHER).identity.name
+def login(invitation: StrPath, *, login: StrPath | None = None, coordinator: str | None = None) -> str:
+    """Join as a researcher, with an invitation or a file that holds one. Returns your name in the federation.
+
+    `coordinator` is an address to use from now on, in place of the invitation's.
+    """
+    route = {"address": coordinator, "proxy": os.environ.get("NEUROFED_PROXY")}
+    name = join(login_file(login), str(invitation), Role.RESEARCHER, 0, **route).identity.name
     sites(login=login)  # an old invitation enrols nobody, and its holder may have been revoked since
     return name
 

@@ -47,9 +47,10 @@ class LocalFederation(ExitStack):
     def open(self, sites: Mapping[str, SiteSettings]) -> Self:
         self._wait_until((self.state / OWNER_FILE).exists)
         for index, (name, settings) in enumerate(sites.items()):
-            invitation = self.folder / f"{index}.invitation"
+            invitation, file = (self.folder / f"{index}.{kind}" for kind in ("invitation", "json"))
+            file.write_bytes(settings.model_copy(update={"unattended": True}).model_dump_json().encode())
             invitation.write_text(control.invite(name, state=self.state))
-            self._start(f'Site "{name}"', settings.model_dump_json(), str(invitation))
+            self._start(f'Site "{name}"', str(file), str(invitation))
         self._wait_until(lambda: all(site.state == "online" for site in control.sites(state=self.state)))
         return self
 

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable
+from pathlib import Path
 
 from neurofed_common.errors import NeuroFedError
 
@@ -20,7 +21,7 @@ class Party:
     def __init__(
         self, name: str, arguments: list[str], on_exit: Callable[["Party"], None], environment: dict[str, str]
     ) -> None:
-        """`arguments` are a coordinator's state folder, or a node's settings and the file of its invitation.
+        """`arguments` are a coordinator's state folder, or the files of a node's settings and its invitation.
 
         Its warnings are logged here under `name`.
         """
@@ -74,7 +75,7 @@ def _serve(first: str, invitation: str | None = None) -> None:
     else:
         from neurofed_node.settings import SiteSettings
 
-        servers.serve_site(SiteSettings.model_validate_json(first), invitation)
+        servers.serve_site(SiteSettings.model_validate_json(Path(first).read_bytes()), invitation)
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ from rich.table import Table
 from neurofed.wording import activity_word, state_word
 from neurofed_common import scores
 from neurofed_common.arms import arms_of
+from neurofed_common.errors import cause, explain
 from neurofed_common.phrasing import duration, figure
 from neurofed_common.plan import parse_plan
 from neurofed_common.runs import is_synthetic, present_arm
@@ -85,12 +86,17 @@ class ProgressDisplay:
             self._console.print(
                 f"Round {finished.number}/{arms[finished.arm].plan.rounds}  training {what} {training}  "
                 f"validation {what} {validation}  {finished.seconds:.1f} s"
+                + "".join(f"  without {site}, which {cause(why)}" for site, why in sorted(finished.absent.items()))
                 + (f"  {eta}" if eta and finished == news.rounds[-1] else "")
             )
-        absent = ", ".join(f"{s.name} ({state_word(s)})" for s in news.waiting_for if s.state != SITE_STATE_ONLINE)
-        self._held_up_by(
-            "Queued behind another run" if run.status == RUN_STATUS_QUEUED else absent and f"Waiting for {absent}"
-        )
+        away = [site for site in news.waiting_for if site.state != SITE_STATE_ONLINE]
+        reasons = [
+            "Queued behind another run" * (run.status == RUN_STATUS_QUEUED),
+            news.trouble and f"Waiting: {news.trouble}",
+            f"Waiting for {', '.join(f'{site.name} ({state_word(site)})' for site in away)}" * bool(away),
+            *(f"Waiting: {explain(s.name, s.trouble)}" for s in news.waiting_for if s.trouble and s not in away),
+        ]
+        self._held_up_by("\n".join(filter(None, reasons)))
 
         view = Table.grid(padding=(0, 2))
         fit = run.fits[present_arm(run)]

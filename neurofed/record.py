@@ -24,7 +24,7 @@ class Record(NamedTuple):
     @classmethod
     def receive(cls, parts: Iterable[FetchRunResponse]) -> Self:
         run, rounds = next(parts := iter(parts)).run, []
-        arriving = ArrivingFiles(run.attachments + 1)
+        arriving = ArrivingFiles(len(run.attachments) + 1)
         for part in parts:
             if part.HasField("round"):
                 rounds.append(part.round)
@@ -40,7 +40,7 @@ class Record(NamedTuple):
             run.scales,
             run.origin.sites,
             run=run.id,
-            preprocessing=Prepared.of(run.cohorts[run.sites[0]].preprocessing),
+            preprocessing=Prepared.of(run.cohorts[min(run.cohorts)].preprocessing),
             synthetic=is_synthetic(run),
             split_seed=run.split_seed if run.HasField("split_seed") else None,
         )

@@ -9,7 +9,8 @@ from pydantic import AfterValidator, BaseModel
 
 from neurofed import statistics
 from neurofed_common import scores
-from neurofed_common.arms import arms_of
+from neurofed_common.arms import SUMMED, arms_of
+from neurofed_common.errors import cause
 from neurofed_common.plan import Plan, parse_plan
 from neurofed_common.plan_parts import Label
 from neurofed_common.preprocessing import Prepared
@@ -134,6 +135,21 @@ class SiteResult(Tested):
     cohort: Parts
 
 
+class Absence(BaseModel):
+    """A site that the run went on without, for one reason."""
+
+    site: str
+    reason: str
+    rounds: list[int]  # of the federated model
+    test: bool
+
+
+class Protections(BaseModel):
+    secure_aggregation: bool
+    epsilon: dict[str, Ratio]  # spent in this run, by site
+    delta: float | None
+
+
 class Comparison(Tested):
     rounds: int
     best_round: int
@@ -160,6 +176,9 @@ class RunResult(Tested):
     sites: dict[str, SiteResult]
     comparisons: dict[str, Comparison]
     traffic: Traffic
+    absences: list[Absence] = []
+    privacy: Protections | None = None
+    audit_heads: dict[str, str] = {}  # each site's log, as of its last answer
 
 
 class _Arm:
@@ -181,6 +200,26 @@ class _Arm:
         return {"test": figures[self._labels[0].name], "labels": figures}
 
 
+def _absences(run: Run, rounds: Sequence[Round]) -> list[Absence]:
+    untested = set(run.fits[0].untested.items())
+    missed: dict[tuple[str, Any], list[int]] = {key: [] for key in untested}
+    for finished in rounds:
+        for key in finished.absent.items() if not finished.arm else ():
+            missed.setdefault(key, []).append(finished.number)
+    return [
+        Absence(site=site, reason=cause(why), rounds=numbers, test=(site, why) in untested)
+        for (site, why), numbers in sorted(missed.items())
+    ]
+
+
+def _protections(plan: Plan, rounds: Sequence[Round]) -> Protections | None:
+    privacy, spent = plan.privacy, {site: epsilon for past in rounds for site, epsilon in sorted(past.epsilon.items())}
+    if not (privacy.secure_aggregation or privacy.epsilon):
+        return None
+    delta = privacy.delta if privacy.epsilon else None
+    return Protections(secure_aggregation=privacy.secure_aggregation, epsilon=spent, delta=delta)
+
+
 def summarise(run: Run, rounds: Sequence[Round]) -> RunResult:
     plan, comparisons = parse_plan(run.plan), {}
     for index, arm in list(enumerate(arms_of(plan)))[1:]:
@@ -189,7 +228,7 @@ def summarise(run: Run, rounds: Sequence[Round]) -> RunResult:
                 rounds=other.fit.finished_rounds,
                 best_round=other.fit.best_round,
                 sites={site: Tested(**other.tested([site])) for site in arm.testers},
-                **other.tested(arm.testers),
+                **other.tested([*arm.testers, SUMMED]),
             )
     federated = _Arm(plan, run, 0, rounds)
     return RunResult(
@@ -216,5 +255,8 @@ def summarise(run: Run, rounds: Sequence[Round]) -> RunResult:
         },
         comparisons=comparisons,
         traffic=Traffic(bytes_up=run.bytes_up, bytes_down=run.bytes_down),
-        **federated.tested(run.sites),
+        absences=_absences(run, rounds),
+        privacy=_protections(plan, rounds),
+        audit_heads=dict(sorted(run.audit_heads.items())),
+        **federated.tested([*run.sites, SUMMED]),
     )

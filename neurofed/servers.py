@@ -5,6 +5,7 @@ import signal
 import threading
 from collections.abc import Coroutine, Iterable
 from contextlib import suppress
+from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,6 +13,7 @@ from neurofed import defaults
 from neurofed.defaults import StrPath
 from neurofed_common.address import Address
 from neurofed_common.allocator import tune_for_transfers
+from neurofed_common.durations import seconds
 from neurofed_common.errors import NeuroFedError
 from neurofed_common.logs import LogFormat, configure_logs
 
@@ -39,12 +41,22 @@ def _metrics_address(metrics: str) -> Address | None:
     return None if metrics == "off" else Address.parse(metrics)
 
 
+def _lifetime(text: str) -> timedelta:
+    try:
+        if 10 <= (length := seconds(text)) <= 3650 * 86_400:
+            return timedelta(seconds=length)
+    except ValueError as error:
+        raise NeuroFedError(f"--certificate-lifetime: {error}") from None
+    raise NeuroFedError("--certificate-lifetime must be from 10 s to 3650 d.")
+
+
 def coordinator(
     state: StrPath,
     *,
     listen: str = defaults.LISTEN,
     public_address: str | None = None,
     metrics: str = defaults.METRICS,
+    certificate_lifetime: str = defaults.CERTIFICATE_LIFETIME,
     log_format: LogFormat = "text",
 ) -> None:
     """Serve a federation until SIGTERM or Ctrl-C. The first start creates its CA in `state`."""
@@ -52,7 +64,9 @@ def coordinator(
 
     configure_logs(log_format)
     public = Address.parse(public_address) if public_address else None
-    until_stopped(serve(Path(state), Address.parse(listen), public, _metrics_address(metrics)))
+    until_stopped(
+        serve(Path(state), Address.parse(listen), public, _metrics_address(metrics), _lifetime(certificate_lifetime))
+    )
 
 
 def node(
@@ -61,6 +75,9 @@ def node(
     labels: str | Iterable[str],
     state: StrPath,
     invite: StrPath | None = None,
+    policy: StrPath | None = None,
+    coordinator: str | None = None,
+    proxy: str | None = None,
     min_subjects: int = defaults.MIN_SUBJECTS,
     missing_values: Iterable[float] = (),
     real_values: Iterable[float] = (),
@@ -70,7 +87,10 @@ def node(
     metrics: str = "off",
     log_format: LogFormat = "text",
 ) -> None:
-    """Serve one site's BIDS folder until SIGTERM or Ctrl-C. Only the first start needs `invite`."""
+    """Serve one site's BIDS folder until SIGTERM or Ctrl-C. Only the first start needs `invite`.
+
+    `coordinator` is an address to use from now on, in place of the invitation's.
+    """
     from neurofed_node.datasets.bids import parse_selection
     from neurofed_node.recruitment import survey
     from neurofed_node.settings import SiteSettings, parse_labels
@@ -83,19 +103,26 @@ def node(
         labels=parse_labels(labels, missing_values, real_values),
         min_subjects=min_subjects,
         selection=parse_selection(select),
+        policy=Path(policy).absolute() if policy else None,
         threads=threads,
         split_seed=split_seed,
         log_format=log_format,
     )
     configure_logs(log_format)
     survey(settings)  # before enrolling, so that a mistake here does not use up the invitation
-    serve_site(settings, None if invite is None else str(invite), metrics)
+    serve_site(settings, None if invite is None else str(invite), metrics, coordinator, proxy)
 
 
-def serve_site(settings: "SiteSettings", invitation: str | None, metrics: str = "off") -> None:
+def serve_site(
+    settings: "SiteSettings",
+    invitation: str | None,
+    metrics: str = "off",
+    address: str | None = None,
+    proxy: str | None = None,
+) -> None:
     from neurofed_node.server import serve
 
     configure_logs(settings.log_format)
     if settings.min_subjects < 2:
         raise NeuroFedError("--min-subjects must be at least 2: a figure over one person is that person's value.")
-    until_stopped(serve(settings, invitation, _metrics_address(metrics)))
+    until_stopped(serve(settings, invitation, _metrics_address(metrics), address=address, proxy=proxy))

@@ -26,11 +26,11 @@ METHODS = [
     for service in module.DESCRIPTOR.services_by_name.values()
     for method in service.methods
 ]
-READING = {"ListSites", "SubmitRun", "ListRuns", "WatchRun", "CancelRun", "FetchRun"}
+READING = {"ListSites", "SubmitRun", "ListRuns", "WatchRun", "CancelRun", "FetchRun", "Greet"}
 ALLOWED = {
-    "invitee": {"Enrol"},
-    "site": {"Attend", "Download", "Deliver", "Upload"},
-    "researcher": READING,
+    "invitee": {"Enrol", "Greet"},
+    "site": {"Attend", "Download", "Deliver", "Upload", "Renew", "Greet"},
+    "researcher": READING | {"Renew"},
     "owner": READING | {"Invite", "Revoke"},
 }
 
@@ -82,7 +82,9 @@ def test_a_client_with_no_certificate_or_no_tls_is_refused(federation):
 
 
 def test_a_foreign_certificate_is_refused_at_both_ends(federation, tmp_path):
-    foreign = Authority.create(tmp_path / "ca.pem").credential(Identity("owner", Role.OWNER), federation.address)
+    foreign = Authority.create(tmp_path / "ca.pem").credential(
+        Identity("owner", Role.OWNER), federation.address, timedelta(days=1)
+    )
     trusting = foreign.model_copy(update={"authority": federation.owner.authority})
     assert list_runs(link.channel(trusting)) == grpc.StatusCode.UNAVAILABLE
 
@@ -148,7 +150,7 @@ def test_a_certificate_that_expires_stops_working_on_its_open_connection(federat
     )
     assert list_runs(channel) == grpc.StatusCode.OK
     time.sleep(4)
-    assert list_runs(channel) == grpc.StatusCode.PERMISSION_DENIED
+    assert list_runs(channel) == grpc.StatusCode.UNAUTHENTICATED
 
 
 def test_revoking_a_site_ends_its_stream_and_its_run_and_it_can_be_invited_back(federation):

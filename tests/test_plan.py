@@ -1,5 +1,6 @@
 """Plans and invitations as people type, save and paste them."""
 
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -108,7 +109,9 @@ def test_a_bad_plan_names_its_fault(load, content, message):
 
 
 def test_an_invitation_survives_mail_but_not_damage(tmp_path):
-    invitee = Authority.create(tmp_path / "ca").credential(Identity("a", Role.INVITEE), "fed.example.org:7443")
+    invitee = Authority.create(tmp_path / "ca").credential(
+        Identity("a", Role.INVITEE), "fed.example.org:7443", timedelta(days=1)
+    )
     text = write_invitation(invitee, Role.SITE)
     mailed = "".join(f"> {text[start : start + 70]}\r\n" for start in range(0, len(text), 70))
     (tmp_path / "file").write_bytes(mailed.encode("utf-16"))

@@ -40,9 +40,7 @@ def test_training_stops_early_and_the_best_model_is_the_one_tested(scripted, tmp
     assert (result.test.n, result.test.mae) == (100, pytest.approx(0.8))
     with (tmp_path / "history.csv").open() as file:
         assert [float(row["validation_mae"]) for row in csv.DictReader(file)] == [5.4, 0.8, 3.8, 8.4, 13]
-    assert [path.name for path in scripted.state.glob(f"checkpoints/{result.run}*")] == [
-        f"{result.run}.0.2.safetensors"
-    ]
+    assert {path.stem for path in scripted.state.glob(f"checkpoints/{result.run}*")} == {f"{result.run}.0.2"}
     assert not list(scripted.state.glob("spool/*"))
     wait_for(lambda: not list(scripted.folder.glob("a/state/runs/*")))
 
@@ -57,6 +55,8 @@ def test_training_stops_early_and_the_best_model_is_the_one_tested(scripted, tmp
         ("extra", 'tensor "intruder" is not in the model'),
         ("missing", 'tensor "wide" is missing'),
         ("digest", "the tensors do not match their digest"),
+        ("absurd", 'tensor "wide" moved by 1e+30'),
+        ("leap", 'tensor "weight" moved by 6, where a round allows 0.'),
         ("figure", 'its "error" is nan'),
     ],
 )
@@ -67,7 +67,7 @@ def test_a_bad_update_is_refused_by_name_and_never_touches_the_model(scripted, t
     assert f'site "c" was refused: {cause}' in str(refusal.value)
     result = json.loads((tmp_path / "result.json").read_text())
     assert (result["status"], result["rounds"], result["test"]) == ("failed", 1, None)
-    assert load_file(tmp_path / "model.safetensors")["weight"][0, 0] == np.float32(4.6)
+    assert load_file(tmp_path / "model.safetensors")["wide"][0] == np.float32(3.6)
 
 
 def test_an_error_at_a_site_travels_as_a_code_and_its_detail_stays_there(scripted, tmp_path):
@@ -81,7 +81,7 @@ def test_an_error_at_a_site_travels_as_a_code_and_its_detail_stays_there(scripte
 def test_a_crashed_worker_is_replaced_without_dropping_the_link(scripted, tmp_path):
     assert scripted.train(tmp_path / "once", name="crash-once").rounds == 2
     with pytest.raises(neurofed.NeuroFedError, match='Site "c" lost its training process'):
-        scripted.train(tmp_path / "always", name="crash")
+        scripted.train(tmp_path / "always", name="crash-at-once")
 
     assert scripted.log("coordinator").count('Site "c" is online') == 1
 

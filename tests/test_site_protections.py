@@ -1,6 +1,5 @@
-"""The split, the frozen cohort, and how often a site answers."""
+"""The split, and the frozen cohort."""
 
-import json
 import re
 import shutil
 
@@ -11,8 +10,6 @@ from hypothesis import strategies as st
 from neurofed_common.errors import SiteError
 from neurofed_common.plan import parse_plan
 from neurofed_common.v1 import task_pb2
-from neurofed_common.v1.node_pb2 import Assignment
-from neurofed_node import policy
 from neurofed_node.datasets.splits import split
 from neurofed_node.recruitment import frozen_cohort
 from neurofed_node.settings import SiteSettings, parse_labels
@@ -107,34 +104,3 @@ def test_a_range_includes_its_ends_and_a_label_of_few_people_is_not_trained_on(t
     table = tmp_path / "participants.tsv"
     table.write_text(re.sub(r"\t([7-9]|\d\d)\t(?=ill|Well)", "\tn/a\t", table.read_text()))
     assert {example.labels[1] for example in cohort_of("b", label=["age", "score"]).part("train")} == {None}
-
-
-def test_conditions_that_single_out_a_few_people_are_refused_and_new_people_never_are(tmp_path, cohort_of):
-    ages = sorted(write_site(tmp_path, 40).values())
-    cohort_of("everyone")
-    with pytest.raises(SiteError, match="differs from an earlier one by 1 people"):
-        cohort_of("all but the eldest", where={"age": {"max": ages[-2]}})
-    cohort_of("all but five", where={"age": {"max": ages[-6]}})
-    write_site(tmp_path, 41)
-    assert len(cohort_of("one more").examples) == 41
-
-
-def test_a_site_answers_each_round_once_with_one_validation_and_each_model_with_one_test(tmp_path):
-    def admitted(step_id, name="test", **task):
-        recipe = json.dumps(plan(name=name, sites=["a"], compare="single"))
-        try:
-            policy.admit(Assignment(step_id=step_id, plan=recipe, task=task), tmp_path / "queries.json")
-        except SiteError:
-            return False
-        return True
-
-    assert not admitted("untrained", validate={"round": 1})
-    assert [admitted(step, train={"round": 1}) for step in ("first", "first", "another")] == [True, True, False]
-    assert [admitted(step, validate={"round": 1}) for step in ("first", "first", "another")] == [True, True, False]
-    assert admitted("first", train={"round": 1})
-    assert not admitted("another", validate={"round": 1}), "asking for a round again frees no validation"
-    assert not admitted("ahead", validate={"round": 2})
-    assert not admitted("beyond the plan", train={"round": 3})
-    assert not admitted("under another plan", name="other", train={"round": 2})
-    assert [admitted(step, test={}) for step in ("first", "first", "another")] == [True, True, False]
-    assert [admitted("compared", test={}, arm=arm) for arm in (1, 2)] == [True, False]

@@ -7,6 +7,7 @@ from neurofed_common.plan import Plan
 from neurofed_common.plan_parts import Comparison, Training
 
 POOL = "all sites pooled"  # the member of a local federation that holds every site's training people
+SUMMED = "(all sites)"  # stands in for a site wherever secure aggregation gives only a sum
 _FINE_TUNING_SHARE = 0.2  # of the rounds, and of the learning rate
 
 

@@ -12,26 +12,55 @@ from neurofed_common.identity import Credential, Role, certificate_request, key_
 from neurofed_common.invitation import read_invitation
 from neurofed_common.v1 import enrolment_pb2, enrolment_pb2_grpc
 
+_RENEWAL_SECONDS = 5  # short, since it is tried again, and a stopping node waits for it
 
-def join(path: Path, invitation: str | Path | None, role: Role, patience_seconds: float = 0) -> Credential:
-    """The credential at `path`, after enrolling if the invitation is new. A restart may repeat an old one."""
+
+def join(
+    path: Path,
+    invitation: str | Path | None,
+    role: Role,
+    patience_seconds: float = 0,
+    address: str | None = None,
+    proxy: str | None = None,
+) -> Credential:
+    """The credential at `path`, after enrolling if the invitation is new. A restart may repeat an old one.
+
+    A new `address` for the coordinator is remembered.
+    """
     known = Credential.load(path) if path.exists() else None
-    if known and invitation is None:
-        return known
-    if invitation is None:
+    if invitation is not None:
+        invitee = read_invitation(invitation, role)
+        if not known or _is_new(invitee, known, path):
+            return _enrol(invitee.routed(address, proxy), path, patience_seconds)
+    if not known:
         raise NeuroFedError("This node has not joined a federation yet. Start it with --invite.")
-    invitee = read_invitation(invitation, role)
-    if known and (known.authority, known.identity.name) != (invitee.authority, invitee.identity.name):
+    if (routed := known.routed(address, proxy)).address != known.address:
+        routed.save(path)
+    return routed
+
+
+def _is_new(invitee: Credential, known: Credential, path: Path) -> bool:
+    if (known.authority, known.identity.name) != (invitee.authority, invitee.identity.name):
+        option = "--state" if known.identity.role is Role.SITE else "--login"
         raise NeuroFedError(
             f'{path} belongs to "{known.identity.name}" in the federation at {known.address}, and this invitation '
-            f"is for another member or federation. Give it a new {'--state' if role is Role.SITE else '--login'}."
+            f"is for another member or federation. Give it a new {option}."
         )
-    if known and (
-        known.invitation == str(invitee.parsed.serial_number)
-        or invitee.parsed.not_valid_before_utc < known.parsed.not_valid_before_utc
-    ):
-        return known
-    return _enrol(invitee, path, patience_seconds)
+    made = invitee.parsed.not_valid_before_utc
+    return known.invitation != str(invitee.parsed.serial_number) and made >= (known.invited_at or made)
+
+
+def renew(credential: Credential, path: Path) -> Credential:
+    """The same key under a fresh certificate, stored at `path`."""
+    try:
+        with link.channel(credential) as channel:
+            stub = enrolment_pb2_grpc.EnrolmentServiceStub(channel)
+            reply = stub.Renew(enrolment_pb2.RenewRequest(), metadata=link.METADATA, timeout=_RENEWAL_SECONDS)
+    except grpc.RpcError as error:
+        raise link.translate(error, credential.address) from None
+    renewed = credential.model_copy(update={"certificate": reply.certificate.decode()})
+    renewed.save(path)
+    return renewed
 
 
 def _enrol(invitee: Credential, path: Path, patience_seconds: float) -> Credential:
@@ -53,9 +82,8 @@ def _enrol(invitee: Credential, path: Path, patience_seconds: float) -> Credenti
             if not isinstance(failure, link.UnreachableError) or time.monotonic() >= deadline:
                 raise failure from None
             time.sleep(0.5)
-    credential = invitee.model_copy(
-        update={"certificate": reply.certificate.decode(), "key": key, "invitation": str(invitee.parsed.serial_number)}
-    )
+    used = {"invitation": str(invitee.parsed.serial_number), "invited_at": invitee.parsed.not_valid_before_utc}
+    credential = invitee.model_copy(update={"certificate": reply.certificate.decode(), "key": key, **used})
     credential.save(path)
     pending.unlink()
     return credential

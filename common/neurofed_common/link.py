@@ -1,15 +1,17 @@
 """The connection to the coordinator: mutual TLS, always, and the settings that both ends must agree on."""
 
+import shlex
 from datetime import UTC, datetime
 from typing import Any
+from urllib.request import getproxies, proxy_bypass
 
 import grpc
 
 from neurofed_common.address import Address
 from neurofed_common.errors import NeuroFedError
-from neurofed_common.identity import SERVER_NAME, Credential
+from neurofed_common.identity import SERVER_NAME, Credential, Identity, Role
 
-PROTOCOL_KEY, PROTOCOL_VERSION = "neurofed-protocol", "2"
+PROTOCOL_KEY, PROTOCOL_VERSION = "neurofed-protocol", "3"
 METADATA = ((PROTOCOL_KEY, PROTOCOL_VERSION),)
 CALL_SECONDS = 20  # for calls that move no payload
 
@@ -38,25 +40,40 @@ class UnreachableError(NeuroFedError):
     """The coordinator did not answer. Trying again may help."""
 
 
+def way_back(expired: Identity) -> str:
+    if expired.role is Role.INVITEE:
+        return "ask the federation's owner for a new invitation."
+    use = "start the node with it as --invite, and the same --state" if expired.role is Role.SITE else "log in with it"
+    return f"ask the federation's owner for `neurofed invite --renew {shlex.quote(expired.name)}`, and {use}."
+
+
 def require_unexpired(credential: Credential) -> None:
     """The handshake would only say "Socket closed"."""
     if (end := credential.parsed.not_valid_after_utc) < datetime.now(UTC):
         raise NeuroFedError(
             f'The invitation or certificate of "{credential.identity.name}" expired on {end:%Y-%m-%d}. '
-            "Check this machine's clock, or ask the federation's owner for a new invitation."
+            f"Check this machine's clock, or {way_back(credential.identity)}"
         )
 
 
+def proxy_for(credential: Credential) -> str | None:
+    """The credential's own, or else that of `https_proxy`, unless the coordinator is in `no_proxy` or on loopback."""
+    address, variables = Address.parse(credential.address), getproxies()
+    if credential.proxy or address.is_loopback or proxy_bypass(credential.address):
+        return credential.proxy
+    return credential.routed(None, variables.get("grpc") or variables.get("https") or variables.get("http")).proxy
+
+
 def _channel_arguments(credential: Credential) -> tuple[str, grpc.ChannelCredentials, list[tuple[str, Any]]]:
-    require_unexpired(credential)
     tls = grpc.ssl_channel_credentials(
         credential.authority.encode(), credential.key.encode(), credential.certificate.encode()
     )
+    proxy = proxy_for(credential)
     options = [
         *_SHARED_OPTIONS,
         ("grpc.ssl_target_name_override", SERVER_NAME),
-        # Proxy variables would capture loopback traffic too.
-        ("grpc.enable_http_proxy", int(not Address.parse(credential.address).is_loopback)),
+        ("grpc.enable_http_proxy", int(bool(proxy))),
+        *([("grpc.http_proxy", proxy)] if proxy else []),
         # gRPC's own backoff, which has jitter, would grow to two minutes.
         ("grpc.initial_reconnect_backoff_ms", 200),
         ("grpc.max_reconnect_backoff_ms", 10_000),
@@ -66,11 +83,14 @@ def _channel_arguments(credential: Credential) -> tuple[str, grpc.ChannelCredent
     return f"dns:///{credential.address}", tls, options
 
 
-def channel(credential: Credential) -> grpc.Channel:
+def channel(credential: Credential, *, even_if_expired: bool = False) -> grpc.Channel:
+    if not even_if_expired:
+        require_unexpired(credential)
     return grpc.secure_channel(*_channel_arguments(credential))
 
 
 def async_channel(credential: Credential) -> grpc.aio.Channel:
+    require_unexpired(credential)
     return grpc.aio.secure_channel(*_channel_arguments(credential))
 
 
@@ -79,7 +99,9 @@ def translate(error: grpc.RpcError, address: str) -> NeuroFedError:
     details = error.details() or ""
     if error.code() not in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.CANCELLED):
         return NeuroFedError(details)
-    if "refused" in details:
+    if "proxy" in details.lower():
+        cause = "the proxy did not let the connection through. `neurofed doctor` says why"
+    elif "refused" in details:
         cause = "nothing is listening there. Check that the coordinator is running, and on that port"
     elif "resol" in details or "lookup" in details:
         cause = "that host name is unknown here. Check the coordinator's --public-address"

@@ -5,6 +5,7 @@ import re
 from neurofed_common.text import suggest
 
 PLUGIN = "plugin:"
+PLUGIN_GROUP = "neurofed.models"  # of entry points
 MAX_RIDGE_ROUNDS = 20  # every round's fit says more about the site's people
 
 # Each with the fewest voxels a side that it can take.

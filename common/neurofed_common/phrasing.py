@@ -1,6 +1,8 @@
 """Numbers as people read them."""
 
 import math
+from collections.abc import Iterable
+from itertools import groupby
 
 SYNTHETIC_NOTICE = "The data is synthetic: these figures show that the system works, and say nothing about real brains."
 
@@ -24,3 +26,9 @@ def ratio(value: float | None) -> str:
 
 def chance(p: float | None) -> str:
     return "n/a" if p is None else "< 0.001" if p < 0.001 else f"{p:.3f}" if p < 0.1 else f"{p:.2f}"
+
+
+def spans(numbers: Iterable[int]) -> str:
+    """Rising numbers, as in "1–3, 7"."""
+    runs = ([number for _, number in run] for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]))
+    return ", ".join(f"{run[0]}–{run[-1]}" if run[1:] else str(run[0]) for run in runs)

@@ -1,5 +1,6 @@
 """The plan: what a researcher asks the federation to train."""
 
+import os
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -26,9 +27,11 @@ from neurofed_common.plan_parts import (
     Comparison,
     Condition,
     Connectomes,
+    Duration,
     FileName,
     Input,
     Label,
+    Privacy,
     Range,
     Section,
     Text,
@@ -39,6 +42,8 @@ from neurofed_common.plan_parts import (
     kind_of_input,
 )
 from neurofed_common.text import read_yaml
+
+FEWEST_MASKED_SITES = 3  # of two, each could subtract its own part from the sum
 
 
 class Plan(Section):
@@ -62,6 +67,10 @@ class Plan(Section):
     strategy: Literal["fedavg"] = "fedavg"
     sites: Annotated[Texts, Field(min_length=1, max_length=1000)] | None = None
     """The sites that take part. By default, all that have joined when the run is submitted."""
+    min_sites: int | None = Field(default=None, ge=1, le=1000)
+    """Go on without a site that is lost, late or faulty, while this many train. By default, all are waited for."""
+    round_deadline: Duration | None = None
+    """With `min_sites`, how long a round waits for a slow site, as in `10 min`. By default, while it is online."""
     test_sites: Texts = ()
     """Sites that never train. All their people are test people."""
     where: dict[Text, Condition] = Field(default={})
@@ -77,6 +86,7 @@ class Plan(Section):
     protocol: Literal["neurofed", "flightcase"] = "neurofed"
     """Sets the defaults under `training`."""
     training: Training = Training()
+    privacy: Privacy = Privacy()
 
     @model_validator(mode="before")
     @classmethod
@@ -89,7 +99,7 @@ class Plan(Section):
         if str(given.get("model")).casefold() == "ridge":
             given.setdefault("rounds", 5)
         if isinstance(given.get("classes"), list | tuple) and len(labels := as_list(given.get("label", ()))) == 1:
-            given["classes"] = {labels[0]: given["classes"]}
+            given["classes"] = {str(next(iter(labels))): given["classes"]}
         if isinstance(training := given.get("training", {}), Mapping):
             for_model = MLP_DEFAULTS if str(given.get("model")).casefold() == "mlp" else {}
             defaults = for_model | PROTOCOLS.get(str(given.get("protocol")), {})
@@ -133,10 +143,40 @@ class Plan(Section):
                 "demographics" in self.compare and not self.demographics
             ),
         }
-        for problem, found in problems.items():
+        for problem, found in (problems | self._roster_problems() | self._privacy_problems()).items():
             if found:
                 raise ValueError(problem)
         return self
+
+    def _roster_problems(self) -> dict[str, bool]:
+        count = len(self.training_sites)
+        return {
+            "`round_deadline` needs `min_sites`: how many sites are enough.": bool(
+                self.round_deadline and not self.min_sites
+            ),
+            f"`min_sites` is {self.min_sites}, but only {count} would train.": 0 < count < (self.min_sites or 0),
+            "`min_sites` cannot go with `training.averaged_share`, which draws the sites itself.": bool(
+                self.min_sites and self.training.averaged_share < 1
+            ),
+        }
+
+    def _privacy_problems(self) -> dict[str, bool]:
+        masked, noised, recipe = self.privacy.secure_aggregation, bool(self.privacy.epsilon), self.training
+        return {
+            f"Secure aggregation needs {FEWEST_MASKED_SITES} or more sites.": masked
+            and 0 < len(self.sites or ()) < FEWEST_MASKED_SITES,
+            "Secure aggregation cannot go with `min_sites`: a sum that lacks one site gives that site away.": masked
+            and bool(self.min_sites),
+            "Secure aggregation hides each site's own model and errors, so it cannot go with `test_sites`, "
+            "`training.resamples`, `training.averaged_share`, or any `compare` but demographics.": masked
+            and bool(
+                self.test_sites or recipe.resamples or recipe.averaged_share < 1 or {*self.compare} - {"demographics"}
+            ),
+            "`privacy.epsilon` protects `model: mlp` and `transfer: shallow`, and no other training.": noised
+            and not (self.model == "mlp" or self.transfer == "shallow"),
+            "`privacy.epsilon` covers one model, so it cannot go with `compare` or `training.resamples`.": noised
+            and bool(self.compare or recipe.resamples),
+        }
 
     @property
     def labels(self) -> list[Label]:
@@ -195,7 +235,12 @@ def _describe(problem: Mapping[str, Any]) -> str:
             what = f"expected one line of text, but got {given!r}."
         case _:
             what = f"{problem['msg'].replace('Input should', 'this should')}, but got {given!r}."
-    return f"{where}: {what}" if where else what
+    return re.sub(r"[\x00-\x1f\x7f-\x9f]", "?", f"{where}: {what}" if where else what)
+
+
+def describe_problems(error: ValidationError) -> str:
+    """Each on a new line."""
+    return "".join(f"\n  {_describe(problem)}" for problem in error.errors()[:10])
 
 
 def parse_plan(content: Mapping[str, Any] | str, source: str = "The plan") -> Plan:
@@ -203,8 +248,7 @@ def parse_plan(content: Mapping[str, Any] | str, source: str = "The plan") -> Pl
     try:
         return Plan.model_validate_json(content) if isinstance(content, str) else Plan.model_validate(content)
     except ValidationError as error:
-        problems = "".join(f"\n  {_describe(problem)}" for problem in error.errors()[:10])
-        raise NeuroFedError(f"{source} is not valid:{problems}") from None
+        raise NeuroFedError(f"{source} is not valid:{describe_problems(error)}") from None
 
 
 def parse_input(content: Mapping[str, Any]) -> Input:
@@ -218,7 +262,8 @@ def load_plan(path: Path) -> Plan:
     """Read a plan from a YAML file. The files that it names are found from its own folder."""
 
     def found(name: str) -> str:
-        beside = path.parent / Path(name).expanduser()
-        return str(beside.absolute()) if beside.exists() or beside.suffix else name  # which may be a run's id
+        # Unlike Path's methods, these never raise, whatever the name. One that is not found may be a run's id.
+        beside = path.parent / os.path.expanduser(name)  # noqa: PTH111
+        return str(beside.absolute()) if os.path.exists(beside) or beside.suffix else name  # noqa: PTH110
 
     return parse_plan(read_yaml(path), str(path)).with_files(found)

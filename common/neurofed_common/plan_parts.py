@@ -14,6 +14,7 @@ from pydantic import (
     model_validator,
 )
 
+from neurofed_common.durations import seconds
 from neurofed_common.grid import STANDARD, Grid
 from neurofed_common.regions import ATLAS_NAME
 from neurofed_common.text import suggest
@@ -36,6 +37,7 @@ FileName = Annotated[str, Field(min_length=1, max_length=4096)]
 Comparison = Literal["pooled", "single", "demographics", "fine-tuned"]
 Contrast = Literal["T1w", "T2w", "FLAIR"]
 CONTRASTS = get_args(Contrast)
+Duration = Annotated[float, Field(gt=0), BeforeValidator(seconds, json_schema_input_type=float | str)]
 Side = Annotated[int, Field(ge=16, le=320)]
 
 
@@ -169,6 +171,18 @@ PROTOCOLS: dict[str, dict[str, Any]] = {
         "head": "keep",
     }
 }
+
+
+class Privacy(Section):
+    """Protections beyond those that every run has."""
+
+    secure_aggregation: bool = False
+    """The coordinator sees only sums over all the sites, of which there must be three or more."""
+    epsilon: float | None = Field(default=None, ge=0.1, le=100)
+    """Train with differential privacy by person, and spend this much over all the rounds."""
+    delta: float = Field(default=1e-5, ge=1e-12, le=1e-3)
+    clip: float = Field(default=1, ge=1e-3, le=1e3)
+    """With `epsilon`, the longest gradient that one person adds to a step."""
 
 
 class Range(Section):

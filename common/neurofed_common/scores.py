@@ -127,7 +127,7 @@ def overall_error(sites: Collection[Scores], scales: Sequence[LabelScale], basel
 
 
 def training_error(finished: Round, site: str | None = None) -> Estimate | None:
-    sites = [part for name, part in finished.training.items() if site in (None, name)]
+    sites = [part for name, part in finished.training.items() if site in (None, name) and part.HasField("error")]
     if not sites:
         return None
     return Estimate(

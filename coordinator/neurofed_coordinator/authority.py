@@ -13,12 +13,19 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from neurofed_common.errors import NeuroFedError
 from neurofed_common.files import write_private
-from neurofed_common.identity import SERVER_NAME, Credential, Identity, certificate_pem, key_pem, load_key, new_key
+from neurofed_common.identity import (
+    CLOCK_SKEW,
+    SERVER_NAME,
+    Credential,
+    Identity,
+    certificate_pem,
+    key_pem,
+    load_key,
+    new_key,
+)
 
 AUTHORITY_LIFETIME = timedelta(days=20 * 365)
-CERTIFICATE_LIFETIME = timedelta(days=2 * 365)
 INVITATION_LIFETIME = timedelta(days=7)  # long enough for a hospital's IT queue
-_CLOCK_SKEW = timedelta(hours=1)
 
 
 def _named(common_name: str) -> x509.Name:
@@ -34,7 +41,7 @@ def _draft(
         subject_name=subject,
         public_key=key,
         serial_number=x509.random_serial_number(),
-        not_valid_before=now - _CLOCK_SKEW,
+        not_valid_before=now - CLOCK_SKEW,
         not_valid_after=now + lifetime,
     )
 
@@ -77,13 +84,11 @@ class Authority:
             .add_extension(x509.ExtendedKeyUsage([usage]), critical=False)
         )
 
-    def certify(
-        self, identity: Identity, key: ec.EllipticCurvePublicKey, lifetime: timedelta = CERTIFICATE_LIFETIME
-    ) -> x509.Certificate:
+    def certify(self, identity: Identity, key: ec.EllipticCurvePublicKey, lifetime: timedelta) -> x509.Certificate:
         draft = self._leaf(identity.subject(), key, ExtendedKeyUsageOID.CLIENT_AUTH, lifetime)
         return draft.sign(self.key, hashes.SHA256())
 
-    def credential(self, identity: Identity, address: str, lifetime: timedelta = CERTIFICATE_LIFETIME) -> Credential:
+    def credential(self, identity: Identity, address: str, lifetime: timedelta) -> Credential:
         """A credential with a new key, for the owner or an invitee."""
         key = new_key()
         certificate = certificate_pem(self.certify(identity, key.public_key(), lifetime))
@@ -91,11 +96,11 @@ class Authority:
             address=address, authority=certificate_pem(self.certificate), certificate=certificate, key=key_pem(key)
         )
 
-    def server_pair(self) -> tuple[str, x509.Certificate]:
+    def server_pair(self, lifetime: timedelta) -> tuple[str, x509.Certificate]:
         """A new key, as PEM, and its certificate, for the coordinator itself."""
         key = new_key()
         certificate = (
-            self._leaf(_named(SERVER_NAME), key.public_key(), ExtendedKeyUsageOID.SERVER_AUTH, CERTIFICATE_LIFETIME)
+            self._leaf(_named(SERVER_NAME), key.public_key(), ExtendedKeyUsageOID.SERVER_AUTH, lifetime)
             .add_extension(x509.SubjectAlternativeName([x509.DNSName(SERVER_NAME)]), critical=False)
             .sign(self.key, hashes.SHA256())
         )

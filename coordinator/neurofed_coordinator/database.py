@@ -29,6 +29,7 @@ MIGRATIONS = [
         PRIMARY KEY (run, number)
     );
     """,
+    "ALTER TABLE members ADD COLUMN rekeying INTEGER NOT NULL DEFAULT 0;  -- an unused invitation may change its key\n",
 ]
 
 

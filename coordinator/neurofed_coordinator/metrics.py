@@ -5,7 +5,6 @@ Labels stay bounded: `site` ranges over the members, and `run` names one run, th
 
 from collections.abc import Iterator
 
-from cryptography import x509
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
@@ -18,6 +17,7 @@ from neurofed_common.runs import enum_word, rounds_done
 from neurofed_common.v1.control_pb2 import SiteState
 from neurofed_common.v1.run_pb2 import RUN_STATUS_QUEUED, Round, Run
 from neurofed_coordinator.members import Members
+from neurofed_coordinator.own_certificates import OwnCertificates
 from neurofed_coordinator.run_queue import RunQueue
 from neurofed_coordinator.sites import Sites
 
@@ -25,19 +25,18 @@ _STATES = {number: enum_word(SiteState, number) for number in SiteState.values()
 
 
 class FederationMetrics(Collector):
-    def __init__(
-        self, queue: RunQueue, sites: Sites, members: Members, authority: x509.Certificate, own: x509.Certificate
-    ) -> None:
+    def __init__(self, queue: RunQueue, sites: Sites, members: Members, own: OwnCertificates) -> None:
         self._queue = queue
         self._sites = sites
         self._members = members
-        self._certificates = {("authority", "authority"): authority, ("coordinator", "coordinator"): own}
+        self._own = own
 
     def collect(self) -> Iterator[Metric]:
         store = self._queue.store
         queued = sum(run.status == RUN_STATUS_QUEUED for run in store.unfinished())
         yield family("neurofed_runs_queued", "Runs that wait for their turn.", [({}, queued)])
-        certificates = self._certificates | {Identity.of(held): held for held in self._members.enrolled()}
+        own = {("authority", "authority"): self._own.authority, ("coordinator", "coordinator"): self._own.server}
+        certificates = own | {Identity.of(held): held for held in self._members.enrolled()}
         yield family(
             "neurofed_certificate_expiry_timestamp_seconds",
             "When each certificate ends.",
@@ -91,7 +90,7 @@ class FederationMetrics(Collector):
         )
 
     def _run_metrics(self, run: Run) -> Iterator[Metric]:
-        federation, waiting = self._queue.federation, self._queue.waiting_for(run)
+        federation, waiting = self._queue.federation, {site.name for site in self._queue.waiting_for(run)}
         for name, meaning, value in (
             ("active", "1 while the run is training.", federation is not None),
             ("rounds_finished", "Rounds finished.", rounds_done(run)),
@@ -129,10 +128,14 @@ def _round_metrics(run: Run, last: Round, best: Round) -> Iterator[Metric]:
         yield family(f"neurofed_run_{name}", meaning, [({"run": run.id}, value)])
     recipe, seconds = parse_plan(run.plan).training, last.training_seconds
     speeds = {
-        site: recipe.scans_a_round(last.training[site].scans) / seconds[site] for site in seconds if seconds[site]
+        site: recipe.scans_a_round(run.cohorts[site].train.scans) / seconds[site] for site in seconds if seconds[site]
     }
     for name, meaning, by_site in (
-        ("training_mae", "The site's last training error.", {site: part.error for site, part in last.training.items()}),
+        (
+            "training_mae",
+            "The site's last training error.",
+            {site: scores.value(scores.training_error(last, site)) for site in last.training},
+        ),
         (
             "validation_mae",
             "The site's last validation error.",

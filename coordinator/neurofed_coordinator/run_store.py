@@ -1,14 +1,52 @@
 """Runs at rest: their records in SQLite, and their checkpoints in safetensors files."""
 
+import logging
+import shutil
 import sqlite3
 from pathlib import Path
 
 from neurofed_common.errors import NeuroFedError
-from neurofed_common.files import make_folder
+from neurofed_common.files import make_folder, replacing
 from neurofed_common.runs import rounds_done
 from neurofed_common.tensors import Tensors
 from neurofed_common.v1.run_pb2 import RUN_STATUS_QUEUED, RUN_STATUS_RUNNING, Round, Run
 from neurofed_common.weights import Noted, load_weights, save_weights
+
+log = logging.getLogger(__name__)
+
+
+class DamagedError(NeuroFedError):
+    """A file that the run cannot go on without, until the operator puts it back."""
+
+
+def _twin(path: Path) -> Path:
+    return path.with_suffix(".twin")
+
+
+def _copy(source: Path, target: Path, *, sync: bool) -> None:
+    with replacing(target, sync=sync) as draft:
+        shutil.copyfile(source, draft)
+
+
+def _save(path: Path, file: Noted) -> None:
+    """Twice, so that one damaged file loses no round. The twin is not for power cuts, so it is not synced."""
+    save_weights(path, *file)
+    _copy(path, _twin(path), sync=False)
+
+
+def _load(path: Path) -> Noted:
+    try:
+        return load_weights(path)
+    except (NeuroFedError, FileNotFoundError):
+        try:
+            file = load_weights(_twin(path))
+        except (NeuroFedError, FileNotFoundError):
+            raise DamagedError(
+                f"Both copies of the coordinator's {path.name} are damaged. Ask its operator to restore a backup."
+            ) from None
+    log.warning("%s was damaged, and has been mended from its second copy. Check the disk.", path)
+    _copy(_twin(path), path, sync=True)
+    return file
 
 
 class RunStore:
@@ -60,19 +98,19 @@ class RunStore:
         return self._folder / f"{run_id}.{arm}.{number}.safetensors"
 
     def save_checkpoint(self, run_id: str, arm: int, number: int, model: Tensors) -> None:
-        save_weights(self._checkpoint(run_id, arm, number), model)
+        _save(self._checkpoint(run_id, arm, number), Noted(model, {}))
 
     def load_checkpoint(self, run_id: str, arm: int, number: int) -> Tensors:
-        return load_weights(self._checkpoint(run_id, arm, number)).tensors
+        return _load(self._checkpoint(run_id, arm, number)).tensors
 
     def _attachment(self, run_id: str, index: int) -> Path:
         return self._folder / f"{run_id}.attachment-{index}.safetensors"
 
     def save_attachment(self, run_id: str, index: int, file: Noted) -> None:
-        save_weights(self._attachment(run_id, index), *file)
+        _save(self._attachment(run_id, index), file)
 
     def load_attachment(self, run_id: str, index: int) -> Noted:
-        return load_weights(self._attachment(run_id, index))
+        return _load(self._attachment(run_id, index))
 
     def prune(self, run: Run) -> None:
         """Keep the best federated model, and the best and latest of an arm that is not yet tested."""
@@ -80,5 +118,5 @@ class RunStore:
         for arm, fit in enumerate(run.fits):
             if not fit.tested:
                 kept |= {self._checkpoint(run.id, arm, number) for number in (fit.best_round, fit.finished_rounds)}
-        for path in set(self._folder.glob(f"{run.id}.[0-9]*")) - kept:
+        for path in set(self._folder.glob(f"{run.id}.[0-9]*")) - kept - set(map(_twin, kept)):
             path.unlink(missing_ok=True)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from blake3 import blake3
@@ -11,7 +11,7 @@ from neurofed_common import scores
 from neurofed_common.arms import Arm
 from neurofed_common.plan import Plan
 from neurofed_common.v1.run_pb2 import Round
-from neurofed_common.v1.task_pb2 import LabelScale
+from neurofed_common.v1.task_pb2 import LabelScale, Scores
 
 WARMUP_SHARE = 0.05
 
@@ -60,9 +60,16 @@ class Schedule:
     def __init__(self, arm: Arm, scales: Sequence[LabelScale]) -> None:
         self.arm, self._scales = arm, scales
         self.progress = Progress(arm.plan)
+        self._latest: dict[str, Scores] = {}
         self._own = dict.fromkeys(arm.trainers if arm.plan.training.resamples else (), self.progress)
 
     def record(self, finished: Round) -> None:
+        """A site that was left out counts with its last scores, or losing the hardest site would look like progress."""
+        if finished.validation.keys() - self._latest.keys():  # errors without the newcomer are no yardstick
+            self.progress = replace(self.progress, best_error=math.inf)
+        self._latest |= finished.validation
+        finished = Round(validation=self._latest, judges=finished.judges)
+
         def error(site: str | None) -> float | None:
             return scores.value(scores.validation_error(finished, self._scales, site))
 

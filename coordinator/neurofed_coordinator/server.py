@@ -1,18 +1,18 @@
 """Puts the coordinator together, and serves it on one port."""
 
-import asyncio
 import logging
 import socket
 from contextlib import AsyncExitStack, closing
+from datetime import timedelta
 from pathlib import Path
 
 import grpc
-from cryptography import x509
 
 from neurofed_common.address import Address
+from neurofed_common.audit import AuditLog
 from neurofed_common.errors import NeuroFedError
 from neurofed_common.files import state_folder
-from neurofed_common.identity import OWNER_FILE, certificate_pem
+from neurofed_common.identity import OWNER_FILE
 from neurofed_common.link import SERVER_OPTIONS
 from neurofed_common.monitoring import monitoring
 from neurofed_common.v1.control_pb2_grpc import add_ControlServiceServicer_to_server
@@ -20,8 +20,9 @@ from neurofed_common.v1.enrolment_pb2_grpc import add_EnrolmentServiceServicer_t
 from neurofed_common.v1.node_pb2_grpc import add_NodeServiceServicer_to_server
 from neurofed_coordinator.authority import Authority
 from neurofed_coordinator.database import open_database
-from neurofed_coordinator.members import OWNER, Members
+from neurofed_coordinator.members import Members
 from neurofed_coordinator.metrics import FederationMetrics
+from neurofed_coordinator.own_certificates import OwnCertificates
 from neurofed_coordinator.run_queue import RunQueue
 from neurofed_coordinator.run_store import RunStore
 from neurofed_coordinator.services.control import ControlService
@@ -32,15 +33,10 @@ from neurofed_coordinator.sites import Sites
 
 log = logging.getLogger(__name__)
 
-STATE_FORMAT = 2
+STATE_FORMAT = 3
 
 
-def _bind(
-    server: grpc.aio.Server, listen: Address, key: str, own: x509.Certificate, authority: x509.Certificate
-) -> int:
-    tls = grpc.ssl_server_credentials(
-        [(key.encode(), certificate_pem(own).encode())], certificate_pem(authority).encode(), require_client_auth=True
-    )
+def _bind(server: grpc.aio.Server, listen: Address, tls: grpc.ServerCredentials) -> int:
     try:
         return server.add_secure_port(str(listen), tls)
     except RuntimeError:
@@ -50,8 +46,10 @@ def _bind(
         ) from None
 
 
-async def serve(state: Path, listen: Address, public: Address | None, metrics: Address | None) -> None:
-    """Serve until cancelled. A run that is cut short resumes at the next start."""
+async def serve(
+    state: Path, listen: Address, public: Address | None, metrics: Address | None, lifetime: timedelta
+) -> None:
+    """Serve until cancelled. A run that is cut short resumes at the next start. `lifetime` is that of certificates."""
     if public and (public.is_wildcard or not public.port):
         raise NeuroFedError(f"Sites cannot dial {public}. Give --public-address the host and port that they see.")
     async with AsyncExitStack() as stack:
@@ -61,20 +59,18 @@ async def serve(state: Path, listen: Address, public: Address | None, metrics: A
         authority = Authority.create(ca_file) if is_new else Authority.load(ca_file)
         database = stack.enter_context(closing(open_database(database_file)))
 
-        members = Members(database, authority)
+        audit, own = AuditLog(state), OwnCertificates(authority, lifetime)
+        members = Members(database, authority, lifetime, audit)
         sites = Sites(members)
-        queue = RunQueue(RunStore(database, state / "checkpoints"), sites, state / "spool")
-        server = grpc.aio.server(interceptors=[Gate(members)], options=SERVER_OPTIONS)
-        key, certificate = authority.server_pair()
-        port = _bind(server, listen, key, certificate, authority.certificate)
+        queue = RunQueue(RunStore(database, state / "checkpoints"), sites, state / "spool", audit)
+        server = grpc.aio.server(interceptors=[gate := Gate(members)], options=SERVER_OPTIONS)
+        port = _bind(server, listen, own.tls())
         public = public or Address(socket.gethostname() if listen.is_wildcard else listen.host, port)
-        add_EnrolmentServiceServicer_to_server(EnrolmentService(members), server)
+        add_EnrolmentServiceServicer_to_server(EnrolmentService(members, gate), server)
         add_NodeServiceServicer_to_server(NodeService(queue, sites), server)
-        add_ControlServiceServicer_to_server(ControlService(members, queue, sites, public), server)
+        add_ControlServiceServicer_to_server(ControlService(members, queue, sites, gate, audit, public), server)
         if metrics:
-            await stack.enter_async_context(
-                monitoring(metrics, FederationMetrics(queue, sites, members, authority.certificate, certificate))
-            )
+            await stack.enter_async_context(monitoring(metrics, FederationMetrics(queue, sites, members, own)))
 
         # Before any node attends: one that hears of no run clears away its work.
         queue.advance()
@@ -82,6 +78,5 @@ async def serve(state: Path, listen: Address, public: Address | None, metrics: A
         await server.start()
         stack.push_async_callback(server.stop, None)
         local = Address("127.0.0.1" if listen.is_wildcard else listen.host, port)
-        authority.credential(OWNER, str(local)).save(state / OWNER_FILE)
         log.info("Listening on %s. Invitations name the address %s.", Address(listen.host, port), public)
-        await asyncio.Future()
+        await own.keep_fresh(state / OWNER_FILE, str(local))

@@ -2,8 +2,9 @@
 
 import asyncio
 import logging
+import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -12,6 +13,8 @@ from neurofed_common.v1.node_pb2 import Heartbeat
 from neurofed_coordinator.members import Members
 
 log = logging.getLogger(__name__)
+
+LOST_SECONDS = 15  # longer than a node waits between two tries to connect
 
 
 @dataclass(eq=False)
@@ -37,6 +40,8 @@ class Sites:
         self._members = members
         self.attending: dict[str, Attendance] = {}
         self.tallies: defaultdict[str, Tally] = defaultdict(Tally)
+        started = time.monotonic()
+        self._seen_at: defaultdict[str, float] = defaultdict(lambda: started)
 
     @contextmanager
     def attend(self, name: str) -> Iterator[Attendance]:
@@ -51,12 +56,18 @@ class Sites:
         finally:
             if self.attending.get(name) is attendance:
                 del self.attending[name]
+                self._seen_at[name] = time.monotonic()
                 log.info('Site "%s" is offline.', name, extra={"site": name})
 
-    def wake(self) -> None:
-        """Have every stream look again at what its site should be doing."""
-        for attendance in self.attending.values():
-            attendance.news.set()
+    def is_lost(self, name: str) -> bool:
+        gone = name not in self.attending and time.monotonic() - self._seen_at[name] > LOST_SECONDS
+        return gone or name not in self._members
+
+    def wake(self, names: Container[str] | None = None) -> None:
+        """Have these sites' streams, or else all, look again at what their site should be doing."""
+        for name, attendance in self.attending.items():
+            if names is None or name in names:
+                attendance.news.set()
 
     def describe(self) -> list[control_pb2.Site]:
         sites = []

@@ -3,114 +3,90 @@
 import asyncio
 import logging
 import time
-from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
-from neurofed_common import scores
-from neurofed_common.arms import POOL, Arm, arms_of
-from neurofed_common.errors import NeuroFedError
-from neurofed_common.plan import Plan
-from neurofed_common.plan_parts import Connectomes
-from neurofed_common.preprocessing import Prepared
-from neurofed_common.regions import MapNotes
+from neurofed_common.arms import SUMMED, Arm, arms_of
 from neurofed_common.tensors import Tensors
 from neurofed_common.v1.run_pb2 import Round
-from neurofed_common.v1.task_pb2 import Cohort, Result, Scores, Task
-from neurofed_coordinator.atlases import agree_on_regions, scan_worth
+from neurofed_common.v1.task_pb2 import FAILURE_OFFLINE, Failure, Result, Scores, Task
 from neurofed_coordinator.federation import Federation
+from neurofed_coordinator.preparation import catch_up, initial_task, prepare
 from neurofed_coordinator.run_store import RunStore
 from neurofed_coordinator.schedule import Schedule
 
 log = logging.getLogger(__name__)
 
 
-async def train(federation: Federation, plan: Plan, store: RunStore) -> None:
+async def train(federation: Federation, store: RunStore) -> None:
     """Take a run to its end, from the start or from its last finished round."""
     run = federation.run
     if not run.cohorts:
-        await _prepare(federation, plan, store)
-    for index, arm in enumerate(arms_of(plan)):
-        fit = run.fits[index]
-        if not fit.tested:
-            best = await _fit(federation, store, index, arm)
-            tasks = dict.fromkeys(arm.testers, Task(test=Task.Test(), arm=index, scales=run.scales))
-            for site, released in _released(await federation.ask(tasks, best)).items():
-                fit.tests[site].CopyFrom(released)
-            fit.tested = True
-            store.save(run)
-
-
-async def _prepare(federation: Federation, plan: Plan, store: RunStore) -> None:
-    """Fix the cohorts and the labels' scales."""
-    run = federation.run
-    tasks, maps = {site: Task(prepare=Task.Prepare(held_out=site in plan.test_sites)) for site in run.sites}, None
-    if isinstance(plan.input, Connectomes):
-        shared, maps = await _agree_on_atlas(federation, plan.input, store)
-        for task in tasks.values():
-            task.prepare.MergeFrom(shared)
-    cohorts = {site: result.cohort for site, result in (await federation.ask(tasks, maps)).items()}
-    _require_alike(cohorts)
-    if POOL in federation.members:  # after the others, whose cohorts it joins
-        await federation.ask({POOL: Task(prepare=Task.Prepare())}, None)
-    scales = scores.pooled_scales(plan, [cohorts[site] for site in plan.training_sites])
-    for scale, kept in zip(scales, run.origin.head, strict=False):
-        scale.offset, scale.factor = kept.offset, kept.factor
-    run.scales.extend(scales)
-    for site, cohort in cohorts.items():
-        run.cohorts[site].CopyFrom(cohort)
-    store.save(run)
-
-
-async def _agree_on_atlas(
-    federation: Federation, wanted: Connectomes, store: RunStore
-) -> tuple[Task.Prepare, Tensors | None]:
-    """The maps travel as one set of tensors, each under its place in the plan."""
-    run = federation.run
-    files = [await asyncio.to_thread(store.load_attachment, run.id, index) for index in range(len(wanted.maps))]
-    maps = [MapNotes.of(file.notes, name) for file, name in zip(files, wanted.maps, strict=True)]
-    answers = await federation.ask(dict.fromkeys(run.sites, Task(survey=Task.Survey())), None)
-    surveys = {site: result.atlases for site, result in answers.items()}
-    regions = agree_on_regions(wanted.atlas, maps, run.origin.regions, surveys)
-    run.scan_worth.update(scan_worth(wanted.atlas, maps, surveys))
-    arrays = {
-        f"{index}/{name}": array for index, file in enumerate(files) for name, array in file.tensors.arrays().items()
+        await prepare(federation, store)
+    latecomers = {
+        site: asyncio.create_task(catch_up(federation, store, site)) for site in run.sites if site not in run.cohorts
     }
-    return Task.Prepare(maps=[notes.model_dump_json() for notes in maps], regions=regions), Tensors.pack(
-        arrays
-    ) if maps else None
+    try:
+        for index, arm in enumerate(arms_of(federation.plan)):
+            if not run.fits[index].tested:
+                if arm.site in latecomers and (failure := await latecomers[arm.site]):
+                    raise failure
+                await _test(federation, store, index, arm, await _fit(federation, store, index, arm))
+    finally:
+        for waiting in latecomers.values():
+            waiting.cancel()
 
 
-def _require_alike(cohorts: Mapping[str, Cohort]) -> None:
-    ways = defaultdict(list)
-    for site, cohort in sorted(cohorts.items()):
-        ways[Prepared.of(cohort.preprocessing)].append(site)
-    if len(ways) > 1:
-        listed = "; ".join(f"at {', '.join(sites)} they are {way}" for way, sites in ways.items())
-        raise NeuroFedError(
-            f"The sites' scans were prepared differently: {listed}. "
-            "Give every node raw scans, or preprocess them all with one release and one grid."
-        )
+def _prepared(federation: Federation, sites: Iterable[str]) -> list[str]:
+    return [site for site in sites if site in federation.run.cohorts or site not in federation.run.sites]
+
+
+def _absent(
+    federation: Federation, sites: Iterable[str], results: Mapping[str, Result]
+) -> dict[str, Failure.ValueType]:
+    return {site: federation.absences.get(site, FAILURE_OFFLINE) for site in sites if site not in results}
+
+
+def _released(results: Mapping[str, Result]) -> dict[str, Scores]:
+    return {site: result.scores for site, result in results.items() if result.HasField("scores")}
+
+
+async def _test(federation: Federation, store: RunStore, index: int, arm: Arm, best: Tensors) -> None:
+    run, fit = federation.run, federation.run.fits[index]
+    task = Task(test=Task.Test(), arm=index, scales=run.scales)
+    results = await federation.ask(dict.fromkeys(_prepared(federation, arm.testers), task), best)
+    for site, released in _released(results).items():
+        fit.tests[site].CopyFrom(released)
+    fit.untested.update(_absent(federation, arm.testers, results))
+    fit.tested = True
+    store.save(run)
 
 
 async def _first_weights(federation: Federation, store: RunStore, index: int, arm: Arm) -> Tensors:
     """The coordinator has no torch, so a site builds the network. The others check it against their own."""
     run = federation.run
     if arm.kind == "fine-tuned":
+        run.fits[index].parameters[:] = run.fits[0].parameters
         return await asyncio.to_thread(store.load_checkpoint, run.id, 0, run.fits[0].best_round)
-    init = (
-        (await asyncio.to_thread(store.load_attachment, run.id, run.attachments - 1)).tensors if arm.plan.init else None
+    task, init = Task(initialise=Task.Initialise(), arm=index), None
+    if arm.plan.init:
+        task, init = await initial_task(federation, store, index)
+    # Where any site may be lost, all are asked, and the first to have answered is taken.
+    builders = _prepared(federation, arm.trainers)[: None if arm.plan.min_sites else 1]
+    model, results = await federation.mean(
+        dict.fromkeys(builders, task),
+        init,
+        dict.fromkeys(builders, 1),
+        lambda layout, updates: Tensors.from_file(layout, updates[0].path),
     )
-    task, builder = Task(initialise=Task.Initialise(keep_head=bool(run.origin.head)), arm=index), arm.trainers[0]
-    # Frozen layers travel this once, so then every site gets them.
-    sites = federation.members if arm.plan.transfer == "shallow" and not index else [builder]
-    return (await federation.mean(dict.fromkeys(sites, task), init, {builder: 1}))[0]
+    run.fits[index].parameters[:] = results[min(results)].parameters
+    return model
 
 
 async def _fit(federation: Federation, store: RunStore, index: int, arm: Arm) -> Tensors:
     """Train one arm, and return its best model."""
     run, fit = federation.run, federation.run.fits[index]
-    if fit.finished_rounds:
-        model = await asyncio.to_thread(store.load_checkpoint, run.id, index, fit.finished_rounds)
+    if latest := fit.pending.number or fit.finished_rounds:
+        model = await asyncio.to_thread(store.load_checkpoint, run.id, index, latest)
     else:
         model = await _first_weights(federation, store, index, arm)
     schedule, clock = Schedule(arm, run.scales), time.monotonic()
@@ -124,6 +100,7 @@ async def _fit(federation: Federation, store: RunStore, index: int, arm: Arm) ->
         clock += finished.seconds
         schedule.record(finished)
         fit.finished_rounds, fit.best_round = finished.number, schedule.progress.best_round
+        fit.ClearField("pending")
         store.save(run, finished)
         federation.advanced_at = time.time()
         await asyncio.to_thread(store.prune, run)
@@ -139,32 +116,53 @@ async def _fit(federation: Federation, store: RunStore, index: int, arm: Arm) ->
 async def _round(
     federation: Federation, store: RunStore, model: Tensors, index: int, schedule: Schedule
 ) -> tuple[Tensors, Round]:
-    run, recipe = federation.run, schedule.arm.plan.training
-    number, rates, averaged = schedule.progress.rounds + 1, schedule.learning_rates(), schedule.averaged_sites()
+    run, fit, finished = federation.run, federation.run.fits[index], Round()
+    if fit.HasField("pending"):
+        finished.CopyFrom(fit.pending)
+        await _validate(federation, model, finished, schedule.arm)
+        return model, finished
+    model, finished = await _average(federation, model, index, schedule)
+    # The checkpoint is written while the sites validate it.
+    saving = asyncio.create_task(asyncio.to_thread(store.save_checkpoint, run.id, index, finished.number, model))
+    try:
+        if federation.plan.min_sites:
+            await saving
+            fit.pending.CopyFrom(finished)
+            store.save(run)
+        await _validate(federation, model, finished, schedule.arm)
+    finally:
+        await saving
+    return model, finished
+
+
+async def _average(federation: Federation, model: Tensors, index: int, schedule: Schedule) -> tuple[Tensors, Round]:
+    run, arm, recipe = federation.run, schedule.arm, schedule.arm.plan.training
+    number, rates = schedule.progress.rounds + 1, schedule.learning_rates()
+    averaged = _prepared(federation, schedule.averaged_sites())
     tasks = {
-        site: Task(train=Task.Train(round=number, learning_rate=rate), arm=index, scales=run.scales)
-        for site, rate in rates.items()
+        site: Task(train=Task.Train(round=number, learning_rate=rates[site]), arm=index, scales=run.scales)
+        for site in _prepared(federation, arm.trainers)
     }
     by_size = recipe.weighting == "size" and len(averaged) > 1
     weights = {site: run.cohorts[site].train.scans * run.scan_worth.get(site, 1) if by_size else 1 for site in averaged}
     model, trained = await federation.mean(tasks, model, weights)
-    # The checkpoint is written while the sites validate it.
-    saving = asyncio.create_task(asyncio.to_thread(store.save_checkpoint, run.id, index, number, model))
-    try:
-        task = Task(validate=Task.Validate(round=number), arm=index, scales=run.scales)
-        validated = trained if recipe.resamples else await federation.ask(dict.fromkeys(tasks, task), model)
-    finally:
-        await saving
     return model, Round(
         arm=index,
         number=number,
         learning_rate=sum(rates.values()) / len(rates),
-        training={site: result.training for site, result in trained.items()},
-        validation=_released(validated),
-        training_seconds={site: result.seconds for site, result in trained.items()},
+        training={site: result.training for site, result in trained.items() if result.HasField("training")},
+        validation=_released(trained),
+        training_seconds={site: result.seconds for site, result in trained.items() if site != SUMMED},
         judges=averaged if recipe.resamples else (),
+        absent=_absent(federation, arm.trainers, trained),
+        epsilon={site: result.epsilon for site, result in trained.items() if result.epsilon},
     )
 
 
-def _released(results: Mapping[str, Result]) -> dict[str, Scores]:
-    return {site: result.scores for site, result in results.items() if result.HasField("scores")}
+async def _validate(federation: Federation, model: Tensors, finished: Round, arm: Arm) -> None:
+    """With resamples, the sites have scored their own models instead."""
+    if not arm.plan.training.resamples:
+        task = Task(validate=Task.Validate(round=finished.number), arm=finished.arm, scales=federation.run.scales)
+        results = await federation.ask(dict.fromkeys(sorted(finished.training_seconds), task), model)
+        for site, released in _released(results).items():
+            finished.validation[site].CopyFrom(released)

@@ -39,7 +39,8 @@ def print_table(*rows: Sequence[str]) -> None:
 
 
 def _print_label(result: "RunResult", label: str) -> None:
-    places = {**result.sites, "All sites": result}
+    masked = result.privacy and result.privacy.secure_aggregation
+    places = {**({} if masked else result.sites), "All sites": result}
     places |= {f"Compared: {name}": model for name, model in result.comparisons.items()}
     tests = {name: place.labels[label] for name, place in places.items()}
     has_classes = any(test and test.mae is None for test in tests.values())
@@ -66,6 +67,13 @@ def print_result(result: "RunResult", out: Path | None) -> None:
         if len(result.labels) > 1:
             print(f"\n{label}:")
         _print_label(result, label)
+    for absence in result.absences:
+        missed = [f"{len(absence.rounds)} of {result.rounds} rounds"] * bool(absence.rounds) + [
+            "the test"
+        ] * absence.test
+        print(f'Site "{absence.site}" was left out of {" and ".join(missed)}: it {absence.reason}.')
+    if result.privacy and result.privacy.epsilon:
+        print(f"Privacy spent: ε ≤ {max(result.privacy.epsilon.values()):.3g} at δ = {result.privacy.delta:g}.")
     if result.synthetic:
         print(SYNTHETIC_NOTICE)
     if out:

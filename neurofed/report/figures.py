@@ -14,6 +14,7 @@ from neurofed.record import Record
 from neurofed.report.tables import EVERYONE, People
 from neurofed.results import Figures, RunResult, Tested
 from neurofed_common import phrasing, scores
+from neurofed_common.arms import SUMMED
 from neurofed_common.plan import Plan
 from neurofed_common.plan_parts import Label
 from neurofed_node.report.look import COLOURS, GREY, INK, WIDTH, styled, svg
@@ -74,7 +75,11 @@ def participant_flow(everyone: People, result: RunResult) -> str:
 @styled
 def learning_curves(record: Record, result: RunResult) -> str:
     plan, rounds = record.plan, record.federated_rounds
-    sites = plan.training_sites if 1 < len(plan.training_sites) < _MAX_PANELS else ()
+    sites = (
+        plan.training_sites
+        if 1 < len(plan.training_sites) < _MAX_PANELS and not plan.privacy.secure_aggregation
+        else ()
+    )
     count = len(sites) + 1
     figure, panels = _panels(count, 2 if count in (2, 4) else 3, 2.4 if sites else 3, sharex=True, sharey=True)
     numbers, marker, peaks = [finished.number for finished in rounds], "o" if len(rounds) < 8 else None, []
@@ -100,6 +105,7 @@ def learning_curves(record: Record, result: RunResult) -> str:
     for axes in panels[-(2 if count in (2, 4) else 3) :]:
         axes.set_xlabel("Round")
         axes.tick_params(labelbottom=True)
+    peaks = peaks if np.isfinite(peaks).any() else [1]
     # A wild early round must not flatten the rest.
     panels[0].set_ylim(0, 1.15 * min(float(np.nanmax(peaks)), 3 * float(np.nanpercentile(peaks, 85))) or 1)
     figure.supylabel(
@@ -171,6 +177,7 @@ def bias(record: Record, result: RunResult) -> str | None:
     tests = {site: released.labels[0] for site, released in sorted(record.run.fits[0].tests.items())}
     if not record.plan.measures_mae or not (everyone := scores.pooled(tests.values())):
         return None
+    tests.pop(SUMMED, None)
     label, named = record.plan.label[0], len(tests) <= len(COLOURS)
     figure, (left, right) = _panels(2, 2, 3.3)
     for index, (site, score) in enumerate([*tests.items(), (EVERYONE, everyone)]):

@@ -50,15 +50,17 @@ def _people(name: str, cohorts: Mapping[str, Cohort], record: Record) -> People:
         lost = [cohort.exclusions for cohort in cohorts.values()]
         return Tally(sum(getattr(site, which) for site in lost), sum(not site.HasField(which) for site in lost))
 
+    summed = [record.run.summed] * record.run.HasField("summed")
+    described = [*cohorts.values(), *(summed if name == EVERYONE else ())]
     return People(
         name,
         {which: part(which) for which in PARTS},
         {which: stage(which) for which in STAGES},
         sum(getattr(cohort, which).scans for cohort in cohorts.values() for which in PARTS),
         [
-            (column, scores.pooled_summary(cohort.columns[index] for cohort in cohorts.values()))
+            (column, scores.pooled_summary(cohort.columns[index] for cohort in described))
             for index, column in enumerate(record.plan.labels + record.plan.demographics)
-            if any(cohort.columns[index].count.scans for cohort in record.run.cohorts.values())
+            if any(cohort.columns[index].count.scans for cohort in (*record.run.cohorts.values(), *summed))
         ],
     )
 
@@ -133,9 +135,9 @@ def history(record: Record) -> str:
             "seconds": finished.seconds,
             "learning_rate": finished.learning_rate,
         }
-        for site in (None, *record.plan.training_sites):
+        for site in (None, *(() if record.plan.privacy.secure_aggregation else record.plan.training_sites)):
             where = f":{site}" if site else ""
             row[f"training_{what}{where}"] = scores.value(scores.training_error(finished, site))
             row[f"validation_{what}{where}"] = scores.value(scores.validation_error(finished, record.run.scales, site))
-        rows.append(row)
+        rows.append(row | ({"left_out": "; ".join(sorted(finished.absent))} if record.plan.min_sites else {}))
     return as_csv(rows) or ""

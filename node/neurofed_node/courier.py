@@ -1,18 +1,16 @@
 """Moves models and answers between the workspace and the coordinator, resuming where a transfer broke off."""
 
 import logging
-from collections.abc import AsyncIterator
-from typing import TYPE_CHECKING
+from collections.abc import AsyncIterator, Callable
 
 from neurofed_common.link import METADATA
 from neurofed_common.tensors import Layout, Payload
 from neurofed_common.transfer import DigestError, Spool, chunks
 from neurofed_common.v1 import node_pb2 as pb
+from neurofed_node.connection import Connection
 from neurofed_node.vitals import Vitals
+from neurofed_node.worker.job import SupersededError
 from neurofed_node.workspace import Workspace
-
-if TYPE_CHECKING:
-    from neurofed_common.v1.node_pb2_grpc import NodeServiceAsyncStub
 
 log = logging.getLogger(__name__)
 
@@ -20,26 +18,23 @@ _DOWNLOAD_ATTEMPTS = 3
 
 
 class Courier:
-    def __init__(self, stub: "NodeServiceAsyncStub", workspace: Workspace, vitals: Vitals) -> None:
-        self._stub = stub
+    def __init__(self, connection: Connection, workspace: Workspace, vitals: Vitals) -> None:
+        self._connection = connection
         self._workspace = workspace
         self._vitals = vitals
         self._held_digest = ""
 
-    async def download(self, assignment: pb.Assignment) -> None:
+    async def download(self, assignment: pb.Assignment, wanted: Callable[[], bool]) -> None:
         """Have the assignment's model in the workspace. The model validated in one round is trained in the next."""
-        digest = assignment.model.digest
-        if digest == self._held_digest:
+        digest, path = assignment.model.digest, self._workspace.model_file(assignment)
+        if digest == self._held_digest and path.exists():
             return
         self._held_digest = ""
         self._vitals.begin(pb.ACTIVITY_DOWNLOADING)
-        spool = Spool(self._workspace.model_file(assignment), Layout.from_manifest(assignment.model), digest)
+        spool = Spool(path, Layout.from_manifest(assignment.model), digest)
         for attempts_left in reversed(range(_DOWNLOAD_ATTEMPTS)):
             if not spool.whole:
-                request = pb.DownloadRequest(digest=digest, offset=spool.offset)
-                async for response in self._stub.Download(request, metadata=METADATA):
-                    spool.append(response.chunk)
-                    self._vitals.gauges.progress = spool.offset / spool.layout.nbytes
+                await self._fill(spool, wanted)
             try:
                 spool.verified()
                 break
@@ -48,16 +43,36 @@ class Courier:
                     raise
         self._held_digest = digest
 
-    async def deliver(self, answer: pb.DeliverRequest) -> None:
-        receipt = (await self._stub.Deliver(answer, metadata=METADATA)).receipt
-        while receipt.verdict == pb.VERDICT_SEND_PAYLOAD:
+    async def _fill(self, spool: Spool, wanted: Callable[[], bool]) -> None:
+        request = pb.DownloadRequest(digest=spool.digest, offset=spool.offset)
+        call = self._connection.stub.Download(request, metadata=METADATA)
+        try:
+            async for response in call:
+                spool.append(response.chunk)
+                self._vitals.gauges.progress = spool.offset / spool.layout.nbytes
+                if not wanted():
+                    raise SupersededError("The run went on while its model was on the way.")
+        finally:
+            call.cancel()
+
+    async def deliver(self, answer: pb.DeliverRequest, payload: Payload | None, paused: Callable[[], bool]) -> bool:
+        """False if the step is still open, and should be tried again."""
+        receipt = (await self._connection.stub.Deliver(answer, metadata=METADATA)).receipt
+        while receipt.verdict == pb.VERDICT_SEND_PAYLOAD and payload is not None:
             self._vitals.begin(pb.ACTIVITY_UPLOADING)
-            requests = self._requests(answer.step_id, self._workspace.update(answer).payload, receipt.offset)
-            receipt = (await self._stub.Upload(requests, metadata=METADATA)).receipt
+            requests = self._requests(answer.step_id, payload, receipt.offset, paused)
+            receipt = (await self._connection.stub.Upload(requests, metadata=METADATA)).receipt
+            if paused():
+                return False
         if receipt.verdict == pb.VERDICT_REFUSED:
             log.error("%s", receipt.reason)
+        return receipt.verdict != pb.VERDICT_TRY_AGAIN
 
-    async def _requests(self, step_id: str, payload: Payload, start: int) -> AsyncIterator[pb.UploadRequest]:
+    async def _requests(
+        self, step_id: str, payload: Payload, start: int, paused: Callable[[], bool]
+    ) -> AsyncIterator[pb.UploadRequest]:
         for offset, chunk in chunks(payload, start):
+            if paused():
+                return
             self._vitals.gauges.progress = offset / len(payload)
             yield pb.UploadRequest(step_id=step_id, offset=offset, chunk=chunk)

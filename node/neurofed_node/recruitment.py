@@ -6,8 +6,8 @@ from pathlib import Path
 
 from neurofed_common.errors import NeuroFedError, SiteError
 from neurofed_common.regions import MapNotes
-from neurofed_common.v1.task_pb2 import FAILURE_COHORT_TOO_SMALL
-from neurofed_node import ledger
+from neurofed_common.tensors import Tensors
+from neurofed_common.v1.task_pb2 import FAILURE_COHORT_TOO_SMALL, FAILURE_RUN_FORGOTTEN
 from neurofed_node.connectomes.atlas_map import AtlasMap
 from neurofed_node.datasets import numbers
 from neurofed_node.datasets.bids import Scan
@@ -19,6 +19,11 @@ from neurofed_node.datasets.splits import Part, split
 from neurofed_node.inputs import default_input, open_inputs
 from neurofed_node.inputs.cache import TensorCache
 from neurofed_node.settings import SiteSettings
+from neurofed_node.stewardship.approvals import Approvals
+from neurofed_node.stewardship.ledger import Ledger
+from neurofed_node.stewardship.policy import Policy
+from neurofed_node.stewardship.queries import refusal
+from neurofed_node.stewardship.withdrawals import withdrawn
 from neurofed_node.worker.job import Job
 
 log = logging.getLogger(__name__)
@@ -44,29 +49,35 @@ def without_rare_labels(examples: Sequence[Example], min_subjects: int) -> list[
 
 def _maps(job: Job) -> list[AtlasMap]:
     arrays = job.model.arrays() if job.model else {}
-    return [
+    maps = [
         AtlasMap(
             MapNotes.model_validate_json(notes),
             {name.partition("/")[2]: array for name, array in arrays.items() if name.startswith(f"{index}/")},
         )
         for index, notes in enumerate(job.task.prepare.maps)
     ]
+    named = job.request.files[: len(job.plan.maps)] if job.request else None
+    if named is not None and tuple(Tensors.pack(one.arrays).digest for one in maps) != named:
+        raise refusal("its maps are not those that came with the plan")
+    return maps
+
+
+def usable_dataset(site: SiteSettings) -> Dataset:
+    return Dataset(site.data, site.selection, withdrawn(site.state))
 
 
 def _recruit(site: SiteSettings, job: Job, threads: int) -> Cohort:
     plan, held_out = job.plan, job.task.prepare.held_out
     for name in plan.columns:
         site.label(name)
-    dataset = Dataset(site.data, site.selection)
+    dataset, policy = usable_dataset(site), Policy.load(site.policy)
     scans, cache = (
         open_inputs(dataset, plan.input, _maps(job), job.task.prepare.regions),
         TensorCache(site.state / "volumes"),
     )
     tables = LabelTables(dataset.label_root, scans.found.values)
     eligible, labelled = select(tables, site, plan.labels, plan.where, scans.found)
-    if not site.in_series:
-        ledger.enter(site.state / "ledger.json", scans.found.values, eligible.values, site.min_subjects)
-    others = demographics(tables, site, plan, labelled.values)
+    others = demographics(tables, site.limited_to(policy.labels), plan, labelled.values)
     cache.forget_all_but(scans.found.values)
     scans.forget_others(site.store)
     tensors = scans.tensors(labelled.values, cache, site.store, threads, job.progress).after(labelled)
@@ -100,6 +111,17 @@ def _recruit(site: SiteSettings, job: Job, threads: int) -> Cohort:
             f"Only {len({scan.person for scan in tensors.values})} people have a usable scan and a label, which leaves "
             f"under {site.min_subjects} to {'test' if held_out else 'train'} on. Correct the skipped, or add people.",
         )
+    if people_in(cohort.examples) < policy.min_cohort:
+        raise SiteError(
+            FAILURE_COHORT_TOO_SMALL,
+            f"Refused a cohort of {people_in(cohort.examples)}: the policy's `min_cohort` is {policy.min_cohort}.",
+        )
+    if job.request:
+        ledger = Ledger(site.state / "ledger.json", cohort, plan, site.min_subjects)
+        if reason := ledger.exposure():
+            request = job.request.model_copy(update={"reason": reason, "cohort": ledger.digest})
+            Approvals(site.state).require(request, job.run_id)
+        ledger.enter()
     log.info("Using %d scans, from %d people.", len(cohort.examples), people_in(cohort.examples))
     return cohort
 
@@ -116,12 +138,15 @@ def frozen_cohort(site: SiteSettings, job: Job, threads: int) -> Cohort:
         ]
         return members[0].model_copy(update={"examples": examples})
     if not path.exists():
+        if job.task.WhichOneof("kind") not in ("prepare", None):
+            raise SiteError(FAILURE_RUN_FORGOTTEN, "Refused a task of a run that has no cohort here.")
         _recruit(site, job, threads).save(path)
     return Cohort.load(path, site.state)
 
 
 def survey(site: SiteSettings) -> None:
     """Find out at once, not at the first run, if the folder has no scans or lacks a label. Reads no image."""
+    Policy.load(site.policy)
     dataset = Dataset(site.data, site.selection)
     scans = open_inputs(dataset, default_input(dataset), []).found.values
     tables = LabelTables(dataset.label_root, scans)

@@ -89,6 +89,8 @@ def _mean_and_its_variance(values: Floats, unit: float) -> tuple[float, float]:
 
 def training(scans: int, losses: Floats, plan: Plan, scales: Sequence[LabelScale]) -> Training:
     """`losses` are those of each batch or resample, in the units of the network's outputs."""
+    if plan.privacy.epsilon:
+        return Training(scans=scans)
     factor, unit = (scales[0].factor, scales[0].sd) if plan.measures_mae else (1, 0.1)
     error, variance = _mean_and_its_variance(losses * factor, unit)
     return Training(scans=scans, error=error, error_variance=variance)

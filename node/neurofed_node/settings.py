@@ -3,12 +3,15 @@
 import re
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Self
 
 from pydantic import BaseModel
 
 from neurofed_common.errors import NeuroFedError, SiteError
 from neurofed_common.logs import LogFormat
 from neurofed_common.v1.task_pb2 import FAILURE_LABEL_NOT_OFFERED
+
+SETTINGS_FILE = "settings.json"  # in the state folder, as of the node's last start
 
 
 class LabelSource(BaseModel, frozen=True):
@@ -26,6 +29,8 @@ class SiteSettings(BaseModel, frozen=True):
     labels: tuple[LabelSource, ...]
     min_subjects: int
     selection: dict[str, str] = {}
+    policy: Path | None = None
+    unattended: bool = False  # for `local`, where one person owns all the data, so nothing waits for approval
     preprocessed: Path | None = None  # in place of a folder in the state, for `local`, which keeps no state
     reports: Path | None = None  # likewise
     pool: tuple[Path, ...] = ()  # other nodes' state folders, whose training people this one joins, for `local`
@@ -42,6 +47,11 @@ class SiteSettings(BaseModel, frozen=True):
 
     def report_folder(self, run_id: str) -> Path:
         return (self.reports or self.state / "reports") / re.sub(r"[^\w-]", "_", run_id)[:100]
+
+    def limited_to(self, names: Iterable[str] | None) -> Self:
+        kept = {name.casefold() for name in names or ()}
+        labels = tuple(label for label in self.labels if names is None or label.name.casefold() in kept)
+        return self.model_copy(update={"labels": labels})
 
     def label(self, name: str) -> LabelSource:
         for label in self.labels:

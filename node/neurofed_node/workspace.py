@@ -30,13 +30,30 @@ class Workspace:
     def model_file(self, assignment: Assignment) -> Path:
         return self._steps / f"{_file_name(assignment.model.digest)}.model"
 
+    def model(self, assignment: Assignment) -> Tensors:
+        return Tensors.from_file(Layout.from_manifest(assignment.model), self.model_file(assignment))
+
+    def key_file(self, step_id: str) -> Path:
+        return self._steps / f"{_file_name(step_id)}.key"
+
+    @property
+    def halvings(self) -> int:
+        """How often memory has run out in this run."""
+        return len(list(self.folder.glob("halving-*")))
+
+    def halve(self) -> None:
+        (self.folder / f"halving-{self.halvings}").touch()
+
     def update_file(self, step_id: str) -> Path:
         return self._steps / f"{_file_name(step_id)}.update"
 
     def update(self, answer: DeliverRequest) -> Tensors:
         return Tensors.from_file(Layout.from_manifest(answer.tensors), self.update_file(answer.step_id))
 
-    def remember(self, answer: DeliverRequest) -> None:
+    def remember(self, answer: DeliverRequest, update: Tensors | None) -> None:
+        if update:
+            with replacing(self.update_file(answer.step_id), sync=False) as draft:
+                draft.write_bytes(update.payload.data)
         # Not synced: after a power cut `recall` notices the damage, and the step is done again.
         with replacing(self._steps / f"{_file_name(answer.step_id)}.answer", sync=False) as draft:
             draft.write_bytes(answer.SerializeToString())

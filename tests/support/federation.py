@@ -37,7 +37,9 @@ def wait_for(condition, seconds=120):
 
 
 class Federation:
-    def __init__(self, folder):
+    def __init__(self, folder, *options):
+        """`options` are the coordinator's."""
+        self.options = options
         self.folder = folder
         self.state = folder / "coordinator"
         self.address, self.metrics = (f"127.0.0.1:{free_port()}" for _ in range(2))
@@ -65,7 +67,7 @@ class Federation:
     def start_coordinator(self):
         options = "--state", self.state, "--listen", self.address, "--metrics", self.metrics
         (self.state / OWNER_FILE).unlink(missing_ok=True)
-        self.start("coordinator", [*NEUROFED, "coordinator", *options])
+        self.start("coordinator", [*NEUROFED, "coordinator", *options, *self.options])
         wait_for(lambda: (self.state / OWNER_FILE).exists() or self.processes["coordinator"].poll() is not None)
         assert self.processes["coordinator"].poll() is None, self.log("coordinator")
 

@@ -53,10 +53,15 @@ class ScriptedSite:
         if kind == "prepare":
             return Result(cohort=cohort(job.plan, count)), None
         if kind == "initialise":
-            return Result(), Tensors.pack(first_weights())
+            return Result(parameters=[2] if job.plan.name == "leap" else []), Tensors.pack(first_weights())
         weights = {name: array.copy() for name, array in job.model.arrays().items()}
         if kind == "train":
-            weights["weight"] += self.script["adds"]
+            if job.plan.name == "crash-at-once" and self.script.get("faulty"):
+                os._exit(9)
+            for _ in range(round(self.script.get("seconds", 0) / 0.02)):
+                job.progress(0.5)
+                time.sleep(0.02)
+            weights["weight"] += 0 if job.plan.name == "leap" else self.script["adds"]
             weights["wide"] += self.script["adds"]
             weights["batches"] += self.script["adds"]
             result = Result(training={"scans": scans, "error": 1})
@@ -64,7 +69,7 @@ class ScriptedSite:
                 result.scores.labels.add(count=count, error=self.script["adds"] * (1 if scans == 10 else 1 / number))
             (self.folder / "rate").write_text(str(job.task.train.learning_rate))
             if number == 2 and self.script.get("faulty"):
-                self.misbehave(job.plan.name, weights, result)
+                self.misbehave(job, weights, result)
             update = Tensors.pack(weights)
             if number == 2 and self.script.get("faulty") and job.plan.name == "digest":
                 update.manifest.digest = "0" * 64
@@ -74,8 +79,14 @@ class ScriptedSite:
         error = abs(first - 10) if job.plan.name == "dip" else 100 / (1 + first)
         return Result(scores={"labels": [{"count": count, "error": error}]}), None
 
-    def misbehave(self, how, weights, result):
-        match how:
+    def misbehave(self, job, weights, result):
+        match job.plan.name:
+            case "absurd":
+                weights["wide"][5] = 1e30
+            case "leap":
+                weights["weight"][0, 0] += 6
+            case "hungry" if job.halvings < 2:
+                raise MemoryError
             case "nan":
                 weights["wide"][-1] = np.nan
             case "infinity":
@@ -92,13 +103,14 @@ class ScriptedSite:
                 result.training.error = float("nan")
             case "exception":
                 raise KeyError("sub-SECRET")
-            case "crash":
+            case "crash" if not (self.folder / "mended").exists():
                 os._exit(9)
             case "crash-once" if not (self.folder / "crashed").exists():
                 (self.folder / "crashed").touch()
                 os._exit(9)
             case "stall":
                 while not (self.folder / "go").exists():
+                    job.progress(0.5)
                     time.sleep(0.02)
 
 
@@ -109,6 +121,8 @@ if __name__ == "__main__":
     from neurofed_node.settings import SiteSettings
 
     folder = Path(sys.argv[1])
+    route = json.loads((folder / "script.json").read_text()).get("route", {})  # an address or a proxy
     configure_logs("text")
-    settings = SiteSettings(data=folder, state=folder / "state", labels=(), min_subjects=5)
-    until_stopped(serve(settings, folder / "invitation", performer="support.scripted:ScriptedSite"))
+    policy = folder / "policy.yaml" if (folder / "policy.yaml").exists() else None
+    settings = SiteSettings(data=folder, state=folder / "state", labels=(), min_subjects=5, policy=policy)
+    until_stopped(serve(settings, folder / "invitation", performer="support.scripted:ScriptedSite", **route))

@@ -24,54 +24,55 @@ _sym_db = _symbol_database.Default()
 
 from neurofed_common.v1 import node_pb2 as neurofed_dot_v1_dot_node__pb2
 from neurofed_common.v1 import run_pb2 as neurofed_dot_v1_dot_run__pb2
+from neurofed_common.v1 import task_pb2 as neurofed_dot_v1_dot_task__pb2
 from neurofed_common.v1 import tensors_pb2 as neurofed_dot_v1_dot_tensors__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19neurofed/v1/control.proto\x12\x0bneurofed.v1\x1a\x16neurofed/v1/node.proto\x1a\x15neurofed/v1/run.proto\x1a\x19neurofed/v1/tensors.proto\"E\n\rInviteRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12&\n\x04role\x18\x02 \x01(\x0e\x32\x18.neurofed.v1.InvitedRole\"$\n\x0eInviteResponse\x12\x12\n\ninvitation\x18\x01 \x01(\t\"\x1d\n\rRevokeRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x10\n\x0eRevokeResponse\"f\n\x04Site\x12\x0c\n\x04name\x18\x01 \x01(\t\x12%\n\x05state\x18\x02 \x01(\x0e\x32\x16.neurofed.v1.SiteState\x12)\n\theartbeat\x18\x03 \x01(\x0b\x32\x16.neurofed.v1.Heartbeat\"\x12\n\x10ListSitesRequest\"5\n\x11ListSitesResponse\x12 \n\x05sites\x18\x01 \x03(\x0b\x32\x11.neurofed.v1.Site\"\x92\x01\n\x10SubmitRunRequest\x12\x0c\n\x04plan\x18\x01 \x01(\t\x12#\n\x06origin\x18\x02 \x01(\x0b\x32\x13.neurofed.v1.Origin\x12\x17\n\nsplit_seed\x18\x03 \x01(\x03H\x00\x88\x01\x01\x12#\n\x04\x66ile\x18\x04 \x01(\x0b\x32\x15.neurofed.v1.FilePartB\r\n\x0b_split_seed\"2\n\x11SubmitRunResponse\x12\x1d\n\x03run\x18\x01 \x01(\x0b\x32\x10.neurofed.v1.Run\"\x11\n\x0fListRunsRequest\"2\n\x10ListRunsResponse\x12\x1e\n\x04runs\x18\x01 \x03(\x0b\x32\x10.neurofed.v1.Run\"3\n\x0fWatchRunRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\x13\n\x0b\x61\x66ter_round\x18\x02 \x01(\r\"\xa7\x01\n\x10WatchRunResponse\x12\x1d\n\x03run\x18\x01 \x01(\x0b\x32\x10.neurofed.v1.Run\x12\"\n\x06rounds\x18\x02 \x03(\x0b\x32\x12.neurofed.v1.Round\x12&\n\x0bwaiting_for\x18\x03 \x03(\x0b\x32\x11.neurofed.v1.Site\x12\x18\n\x0b\x65ta_seconds\x18\x04 \x01(\x01H\x00\x88\x01\x01\x42\x0e\n\x0c_eta_seconds\"\x1f\n\x10\x43\x61ncelRunRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\"2\n\x11\x43\x61ncelRunResponse\x12\x1d\n\x03run\x18\x01 \x01(\x0b\x32\x10.neurofed.v1.Run\"\x1e\n\x0f\x46\x65tchRunRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\"\x87\x01\n\x10\x46\x65tchRunResponse\x12\x1f\n\x03run\x18\x01 \x01(\x0b\x32\x10.neurofed.v1.RunH\x00\x12#\n\x05round\x18\x02 \x01(\x0b\x32\x12.neurofed.v1.RoundH\x00\x12%\n\x04\x66ile\x18\x03 \x01(\x0b\x32\x15.neurofed.v1.FilePartH\x00\x42\x06\n\x04part*_\n\x0bInvitedRole\x12\x1c\n\x18INVITED_ROLE_UNSPECIFIED\x10\x00\x12\x15\n\x11INVITED_ROLE_SITE\x10\x01\x12\x1b\n\x17INVITED_ROLE_RESEARCHER\x10\x02*n\n\tSiteState\x12\x1a\n\x16SITE_STATE_UNSPECIFIED\x10\x00\x12\x16\n\x12SITE_STATE_INVITED\x10\x01\x12\x16\n\x12SITE_STATE_OFFLINE\x10\x02\x12\x15\n\x11SITE_STATE_ONLINE\x10\x03\x32\xdb\x04\n\x0e\x43ontrolService\x12\x41\n\x06Invite\x12\x1a.neurofed.v1.InviteRequest\x1a\x1b.neurofed.v1.InviteResponse\x12\x41\n\x06Revoke\x12\x1a.neurofed.v1.RevokeRequest\x1a\x1b.neurofed.v1.RevokeResponse\x12J\n\tListSites\x12\x1d.neurofed.v1.ListSitesRequest\x1a\x1e.neurofed.v1.ListSitesResponse\x12L\n\tSubmitRun\x12\x1d.neurofed.v1.SubmitRunRequest\x1a\x1e.neurofed.v1.SubmitRunResponse(\x01\x12G\n\x08ListRuns\x12\x1c.neurofed.v1.ListRunsRequest\x1a\x1d.neurofed.v1.ListRunsResponse\x12I\n\x08WatchRun\x12\x1c.neurofed.v1.WatchRunRequest\x1a\x1d.neurofed.v1.WatchRunResponse0\x01\x12J\n\tCancelRun\x12\x1d.neurofed.v1.CancelRunRequest\x1a\x1e.neurofed.v1.CancelRunResponse\x12I\n\x08\x46\x65tchRun\x12\x1c.neurofed.v1.FetchRunRequest\x1a\x1d.neurofed.v1.FetchRunResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19neurofed/v1/control.proto\x12\x0bneurofed.v1\x1a\x16neurofed/v1/node.proto\x1a\x15neurofed/v1/run.proto\x1a\x16neurofed/v1/task.proto\x1a\x19neurofed/v1/tensors.proto\"T\n\rInviteRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12&\n\x04role\x18\x02 \x01(\x0e\x32\x18.neurofed.v1.InvitedRole\x12\r\n\x05renew\x18\x03 \x01(\x08\"$\n\x0eInviteResponse\x12\x12\n\ninvitation\x18\x01 \x01(\t\"\x1d\n\rRevokeRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x10\n\x0eRevokeResponse\"\x8d\x01\n\x04Site\x12\x0c\n\x04name\x18\x01 \x01(\t\x12%\n\x05state\x18\x02 \x01(\x0e\x32\x16.neurofed.v1.SiteState\x12)\n\theartbeat\x18\x03 \x01(\x0b\x32\x16.neurofed.v1.Heartbeat\x12%\n\x07trouble\x18\x04 \x01(\x0e\x32\x14.neurofed.v1.Failure\"\x12\n\x10ListSitesRequest\"5\n\x11ListSitesResponse\x12 \n\x05sites\x18\x01 \x03(\x0b\x32\x11.neurofed.v1.Site\"\x92\x01\n\x10SubmitRunRequest\x12\x0c\n\x04plan\x18\x01 \x01(\t\x12#\n\x06origin\x18\x02 \x01(\x0b\x32\x13.neurofed.v1.Origin\x12\x17\n\nsplit_seed\x18\x03 \x01(\x03H\x00\x88\x01\x01\x12#\n\x04\x66ile\x18\x04 \x01(\x0b\x32\x15.neurofed.v1.FilePartB\r\n\x0b_split_seed\"2\n\x11SubmitRunResponse\x12\x1d\n\x03run\x18\x01 \x01(\x0b\x32\x10.neurofed.v1.Run\"\x11\n\x0fListRunsRequest\"2\n\x10ListRunsResponse\x12\x1e\n\x04runs\x18\x01 \x03(\x0b\x32\x10.neurofed.v1.Run\"3\n\x0fWatchRunRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\x13\n\x0b\x61\x66ter_round\x18\x02 \x01(\r\"\xb8\x01\n\x10WatchRunResponse\x12\x1d\n\x03run\x18\x01 \x01(\x0b\x32\x10.neurofed.v1.Run\x12\"\n\x06rounds\x18\x02 \x03(\x0b\x32\x12.neurofed.v1.Round\x12&\n\x0bwaiting_for\x18\x03 \x03(\x0b\x32\x11.neurofed.v1.Site\x12\x18\n\x0b\x65ta_seconds\x18\x04 \x01(\x01H\x00\x88\x01\x01\x12\x0f\n\x07trouble\x18\x05 \x01(\tB\x0e\n\x0c_eta_seconds\"\x1f\n\x10\x43\x61ncelRunRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\"2\n\x11\x43\x61ncelRunResponse\x12\x1d\n\x03run\x18\x01 \x01(\x0b\x32\x10.neurofed.v1.Run\"\x1e\n\x0f\x46\x65tchRunRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\"\x87\x01\n\x10\x46\x65tchRunResponse\x12\x1f\n\x03run\x18\x01 \x01(\x0b\x32\x10.neurofed.v1.RunH\x00\x12#\n\x05round\x18\x02 \x01(\x0b\x32\x12.neurofed.v1.RoundH\x00\x12%\n\x04\x66ile\x18\x03 \x01(\x0b\x32\x15.neurofed.v1.FilePartH\x00\x42\x06\n\x04part*_\n\x0bInvitedRole\x12\x1c\n\x18INVITED_ROLE_UNSPECIFIED\x10\x00\x12\x15\n\x11INVITED_ROLE_SITE\x10\x01\x12\x1b\n\x17INVITED_ROLE_RESEARCHER\x10\x02*n\n\tSiteState\x12\x1a\n\x16SITE_STATE_UNSPECIFIED\x10\x00\x12\x16\n\x12SITE_STATE_INVITED\x10\x01\x12\x16\n\x12SITE_STATE_OFFLINE\x10\x02\x12\x15\n\x11SITE_STATE_ONLINE\x10\x03\x32\xdb\x04\n\x0e\x43ontrolService\x12\x41\n\x06Invite\x12\x1a.neurofed.v1.InviteRequest\x1a\x1b.neurofed.v1.InviteResponse\x12\x41\n\x06Revoke\x12\x1a.neurofed.v1.RevokeRequest\x1a\x1b.neurofed.v1.RevokeResponse\x12J\n\tListSites\x12\x1d.neurofed.v1.ListSitesRequest\x1a\x1e.neurofed.v1.ListSitesResponse\x12L\n\tSubmitRun\x12\x1d.neurofed.v1.SubmitRunRequest\x1a\x1e.neurofed.v1.SubmitRunResponse(\x01\x12G\n\x08ListRuns\x12\x1c.neurofed.v1.ListRunsRequest\x1a\x1d.neurofed.v1.ListRunsResponse\x12I\n\x08WatchRun\x12\x1c.neurofed.v1.WatchRunRequest\x1a\x1d.neurofed.v1.WatchRunResponse0\x01\x12J\n\tCancelRun\x12\x1d.neurofed.v1.CancelRunRequest\x1a\x1e.neurofed.v1.CancelRunResponse\x12I\n\x08\x46\x65tchRun\x12\x1c.neurofed.v1.FetchRunRequest\x1a\x1d.neurofed.v1.FetchRunResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'neurofed_common.v1.control_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_INVITEDROLE']._serialized_start=1203
-  _globals['_INVITEDROLE']._serialized_end=1298
-  _globals['_SITESTATE']._serialized_start=1300
-  _globals['_SITESTATE']._serialized_end=1410
-  _globals['_INVITEREQUEST']._serialized_start=116
-  _globals['_INVITEREQUEST']._serialized_end=185
-  _globals['_INVITERESPONSE']._serialized_start=187
-  _globals['_INVITERESPONSE']._serialized_end=223
-  _globals['_REVOKEREQUEST']._serialized_start=225
-  _globals['_REVOKEREQUEST']._serialized_end=254
-  _globals['_REVOKERESPONSE']._serialized_start=256
-  _globals['_REVOKERESPONSE']._serialized_end=272
-  _globals['_SITE']._serialized_start=274
-  _globals['_SITE']._serialized_end=376
-  _globals['_LISTSITESREQUEST']._serialized_start=378
-  _globals['_LISTSITESREQUEST']._serialized_end=396
-  _globals['_LISTSITESRESPONSE']._serialized_start=398
-  _globals['_LISTSITESRESPONSE']._serialized_end=451
-  _globals['_SUBMITRUNREQUEST']._serialized_start=454
-  _globals['_SUBMITRUNREQUEST']._serialized_end=600
-  _globals['_SUBMITRUNRESPONSE']._serialized_start=602
-  _globals['_SUBMITRUNRESPONSE']._serialized_end=652
-  _globals['_LISTRUNSREQUEST']._serialized_start=654
-  _globals['_LISTRUNSREQUEST']._serialized_end=671
-  _globals['_LISTRUNSRESPONSE']._serialized_start=673
-  _globals['_LISTRUNSRESPONSE']._serialized_end=723
-  _globals['_WATCHRUNREQUEST']._serialized_start=725
-  _globals['_WATCHRUNREQUEST']._serialized_end=776
-  _globals['_WATCHRUNRESPONSE']._serialized_start=779
-  _globals['_WATCHRUNRESPONSE']._serialized_end=946
-  _globals['_CANCELRUNREQUEST']._serialized_start=948
-  _globals['_CANCELRUNREQUEST']._serialized_end=979
-  _globals['_CANCELRUNRESPONSE']._serialized_start=981
-  _globals['_CANCELRUNRESPONSE']._serialized_end=1031
-  _globals['_FETCHRUNREQUEST']._serialized_start=1033
-  _globals['_FETCHRUNREQUEST']._serialized_end=1063
-  _globals['_FETCHRUNRESPONSE']._serialized_start=1066
-  _globals['_FETCHRUNRESPONSE']._serialized_end=1201
-  _globals['_CONTROLSERVICE']._serialized_start=1413
-  _globals['_CONTROLSERVICE']._serialized_end=2016
+  _globals['_INVITEDROLE']._serialized_start=1299
+  _globals['_INVITEDROLE']._serialized_end=1394
+  _globals['_SITESTATE']._serialized_start=1396
+  _globals['_SITESTATE']._serialized_end=1506
+  _globals['_INVITEREQUEST']._serialized_start=140
+  _globals['_INVITEREQUEST']._serialized_end=224
+  _globals['_INVITERESPONSE']._serialized_start=226
+  _globals['_INVITERESPONSE']._serialized_end=262
+  _globals['_REVOKEREQUEST']._serialized_start=264
+  _globals['_REVOKEREQUEST']._serialized_end=293
+  _globals['_REVOKERESPONSE']._serialized_start=295
+  _globals['_REVOKERESPONSE']._serialized_end=311
+  _globals['_SITE']._serialized_start=314
+  _globals['_SITE']._serialized_end=455
+  _globals['_LISTSITESREQUEST']._serialized_start=457
+  _globals['_LISTSITESREQUEST']._serialized_end=475
+  _globals['_LISTSITESRESPONSE']._serialized_start=477
+  _globals['_LISTSITESRESPONSE']._serialized_end=530
+  _globals['_SUBMITRUNREQUEST']._serialized_start=533
+  _globals['_SUBMITRUNREQUEST']._serialized_end=679
+  _globals['_SUBMITRUNRESPONSE']._serialized_start=681
+  _globals['_SUBMITRUNRESPONSE']._serialized_end=731
+  _globals['_LISTRUNSREQUEST']._serialized_start=733
+  _globals['_LISTRUNSREQUEST']._serialized_end=750
+  _globals['_LISTRUNSRESPONSE']._serialized_start=752
+  _globals['_LISTRUNSRESPONSE']._serialized_end=802
+  _globals['_WATCHRUNREQUEST']._serialized_start=804
+  _globals['_WATCHRUNREQUEST']._serialized_end=855
+  _globals['_WATCHRUNRESPONSE']._serialized_start=858
+  _globals['_WATCHRUNRESPONSE']._serialized_end=1042
+  _globals['_CANCELRUNREQUEST']._serialized_start=1044
+  _globals['_CANCELRUNREQUEST']._serialized_end=1075
+  _globals['_CANCELRUNRESPONSE']._serialized_start=1077
+  _globals['_CANCELRUNRESPONSE']._serialized_end=1127
+  _globals['_FETCHRUNREQUEST']._serialized_start=1129
+  _globals['_FETCHRUNREQUEST']._serialized_end=1159
+  _globals['_FETCHRUNRESPONSE']._serialized_start=1162
+  _globals['_FETCHRUNRESPONSE']._serialized_end=1297
+  _globals['_CONTROLSERVICE']._serialized_start=1509
+  _globals['_CONTROLSERVICE']._serialized_end=2112
 # @@protoc_insertion_point(module_scope)

@@ -10,6 +10,7 @@ from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from neurofed_common.v1 import node_pb2 as _node_pb2
 from neurofed_common.v1 import run_pb2 as _run_pb2
+from neurofed_common.v1 import task_pb2 as _task_pb2
 from neurofed_common.v1 import tensors_pb2 as _tensors_pb2
 import builtins as _builtins
 import sys
@@ -66,17 +67,21 @@ class InviteRequest(_message.Message):
 
     NAME_FIELD_NUMBER: _builtins.int
     ROLE_FIELD_NUMBER: _builtins.int
+    RENEW_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     role: Global___InvitedRole.ValueType
+    renew: _builtins.bool
+    """For a member, to change its key. The old one works until this invitation is used. `role` is ignored."""
     def __init__(
         self,
         *,
         name: _builtins.str = ...,
         role: Global___InvitedRole.ValueType = ...,
+        renew: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "role", b"role"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "renew", b"renew", "role", b"role"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -143,8 +148,11 @@ class Site(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     STATE_FIELD_NUMBER: _builtins.int
     HEARTBEAT_FIELD_NUMBER: _builtins.int
+    TROUBLE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     state: Global___SiteState.ValueType
+    trouble: _task_pb2.Failure.ValueType
+    """What keeps it from answering the present step."""
     @_builtins.property
     def heartbeat(self) -> _node_pb2.Heartbeat:
         """The latest, while the site is online."""
@@ -155,10 +163,11 @@ class Site(_message.Message):
         name: _builtins.str = ...,
         state: Global___SiteState.ValueType = ...,
         heartbeat: _node_pb2.Heartbeat | None = ...,
+        trouble: _task_pb2.Failure.ValueType = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["heartbeat", b"heartbeat"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["heartbeat", b"heartbeat", "name", b"name", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["heartbeat", b"heartbeat", "name", b"name", "state", b"state", "trouble", b"trouble"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -320,8 +329,11 @@ class WatchRunResponse(_message.Message):
     ROUNDS_FIELD_NUMBER: _builtins.int
     WAITING_FOR_FIELD_NUMBER: _builtins.int
     ETA_SECONDS_FIELD_NUMBER: _builtins.int
+    TROUBLE_FIELD_NUMBER: _builtins.int
     eta_seconds: _builtins.float
     """Absent until a round has finished. Early stopping can end a run sooner."""
+    trouble: _builtins.str
+    """What keeps the coordinator itself from going on."""
     @_builtins.property
     def run(self) -> _run_pb2.Run: ...
     @_builtins.property
@@ -339,10 +351,11 @@ class WatchRunResponse(_message.Message):
         rounds: _abc.Iterable[_run_pb2.Round] | None = ...,
         waiting_for: _abc.Iterable[Global___Site] | None = ...,
         eta_seconds: _builtins.float | None = ...,
+        trouble: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_eta_seconds", b"_eta_seconds", "eta_seconds", b"eta_seconds", "run", b"run"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_eta_seconds", b"_eta_seconds", "eta_seconds", b"eta_seconds", "rounds", b"rounds", "run", b"run", "waiting_for", b"waiting_for"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_eta_seconds", b"_eta_seconds", "eta_seconds", b"eta_seconds", "rounds", b"rounds", "run", b"run", "trouble", b"trouble", "waiting_for", b"waiting_for"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__eta_seconds: _TypeAlias = _typing.Literal["eta_seconds"]  # noqa: Y015
     _WhichOneofArgType__eta_seconds: _TypeAlias = _typing.Literal["_eta_seconds", b"_eta_seconds"]  # noqa: Y015

@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class EnrolmentServiceStub:
-    """Turns an invitation into membership. Open to the role `invitee` alone.
+    """Turns an invitation into membership, and keeps it alive.
 
     In every service, a caller is known by its client certificate, and sends the protocol version in
     the metadata key `neurofed-protocol`. A coordinator that speaks another refuses, and states its own.
@@ -43,17 +43,41 @@ class EnrolmentServiceStub:
                 request_serializer=neurofed_dot_v1_dot_enrolment__pb2.EnrolRequest.SerializeToString,
                 response_deserializer=neurofed_dot_v1_dot_enrolment__pb2.EnrolResponse.FromString,
                 _registered_method=True)
+        self.Renew = channel.unary_unary(
+                '/neurofed.v1.EnrolmentService/Renew',
+                request_serializer=neurofed_dot_v1_dot_enrolment__pb2.RenewRequest.SerializeToString,
+                response_deserializer=neurofed_dot_v1_dot_enrolment__pb2.RenewResponse.FromString,
+                _registered_method=True)
+        self.Greet = channel.unary_unary(
+                '/neurofed.v1.EnrolmentService/Greet',
+                request_serializer=neurofed_dot_v1_dot_enrolment__pb2.GreetRequest.SerializeToString,
+                response_deserializer=neurofed_dot_v1_dot_enrolment__pb2.GreetResponse.FromString,
+                _registered_method=True)
 
 
 class EnrolmentServiceServicer:
-    """Turns an invitation into membership. Open to the role `invitee` alone.
+    """Turns an invitation into membership, and keeps it alive.
 
     In every service, a caller is known by its client certificate, and sends the protocol version in
     the metadata key `neurofed-protocol`. A coordinator that speaks another refuses, and states its own.
     """
 
     def Enrol(self, request, context):
-        """Certifies one public key. Asking again for the same key gives the same certificate.
+        """Certifies one public key. Asking again for the same key gives the same certificate. Invitees only.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Renew(self, request, context):
+        """Certifies the caller's key afresh. Sites and researchers only.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Greet(self, request, context):
+        """Shows that the caller is let in, and changes nothing. Open to every role.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -67,6 +91,16 @@ def add_EnrolmentServiceServicer_to_server(servicer, server):
                     request_deserializer=neurofed_dot_v1_dot_enrolment__pb2.EnrolRequest.FromString,
                     response_serializer=neurofed_dot_v1_dot_enrolment__pb2.EnrolResponse.SerializeToString,
             ),
+            'Renew': grpc.unary_unary_rpc_method_handler(
+                    servicer.Renew,
+                    request_deserializer=neurofed_dot_v1_dot_enrolment__pb2.RenewRequest.FromString,
+                    response_serializer=neurofed_dot_v1_dot_enrolment__pb2.RenewResponse.SerializeToString,
+            ),
+            'Greet': grpc.unary_unary_rpc_method_handler(
+                    servicer.Greet,
+                    request_deserializer=neurofed_dot_v1_dot_enrolment__pb2.GreetRequest.FromString,
+                    response_serializer=neurofed_dot_v1_dot_enrolment__pb2.GreetResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'neurofed.v1.EnrolmentService', rpc_method_handlers)
@@ -76,7 +110,7 @@ def add_EnrolmentServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class EnrolmentService:
-    """Turns an invitation into membership. Open to the role `invitee` alone.
+    """Turns an invitation into membership, and keeps it alive.
 
     In every service, a caller is known by its client certificate, and sends the protocol version in
     the metadata key `neurofed-protocol`. A coordinator that speaks another refuses, and states its own.
@@ -99,6 +133,60 @@ class EnrolmentService:
             '/neurofed.v1.EnrolmentService/Enrol',
             neurofed_dot_v1_dot_enrolment__pb2.EnrolRequest.SerializeToString,
             neurofed_dot_v1_dot_enrolment__pb2.EnrolResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Renew(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/neurofed.v1.EnrolmentService/Renew',
+            neurofed_dot_v1_dot_enrolment__pb2.RenewRequest.SerializeToString,
+            neurofed_dot_v1_dot_enrolment__pb2.RenewResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Greet(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/neurofed.v1.EnrolmentService/Greet',
+            neurofed_dot_v1_dot_enrolment__pb2.GreetRequest.SerializeToString,
+            neurofed_dot_v1_dot_enrolment__pb2.GreetResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -27,7 +27,7 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class EnrolmentServiceStub:
-    """Turns an invitation into membership. Open to the role `invitee` alone.
+    """Turns an invitation into membership, and keeps it alive.
 
     In every service, a caller is known by its client certificate, and sends the protocol version in
     the metadata key `neurofed-protocol`. A coordinator that speaks another refuses, and states its own.
@@ -38,11 +38,15 @@ class EnrolmentServiceStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> EnrolmentServiceAsyncStub: ...
     Enrol: _grpc.UnaryUnaryMultiCallable[_enrolment_pb2.EnrolRequest, _enrolment_pb2.EnrolResponse]
-    """Certifies one public key. Asking again for the same key gives the same certificate."""
+    """Certifies one public key. Asking again for the same key gives the same certificate. Invitees only."""
+    Renew: _grpc.UnaryUnaryMultiCallable[_enrolment_pb2.RenewRequest, _enrolment_pb2.RenewResponse]
+    """Certifies the caller's key afresh. Sites and researchers only."""
+    Greet: _grpc.UnaryUnaryMultiCallable[_enrolment_pb2.GreetRequest, _enrolment_pb2.GreetResponse]
+    """Shows that the caller is let in, and changes nothing. Open to every role."""
 
 @_typing.type_check_only
 class EnrolmentServiceAsyncStub(EnrolmentServiceStub):
-    """Turns an invitation into membership. Open to the role `invitee` alone.
+    """Turns an invitation into membership, and keeps it alive.
 
     In every service, a caller is known by its client certificate, and sends the protocol version in
     the metadata key `neurofed-protocol`. A coordinator that speaks another refuses, and states its own.
@@ -50,10 +54,14 @@ class EnrolmentServiceAsyncStub(EnrolmentServiceStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Enrol: _aio.UnaryUnaryMultiCallable[_enrolment_pb2.EnrolRequest, _enrolment_pb2.EnrolResponse]  # type: ignore[assignment]
-    """Certifies one public key. Asking again for the same key gives the same certificate."""
+    """Certifies one public key. Asking again for the same key gives the same certificate. Invitees only."""
+    Renew: _aio.UnaryUnaryMultiCallable[_enrolment_pb2.RenewRequest, _enrolment_pb2.RenewResponse]  # type: ignore[assignment]
+    """Certifies the caller's key afresh. Sites and researchers only."""
+    Greet: _aio.UnaryUnaryMultiCallable[_enrolment_pb2.GreetRequest, _enrolment_pb2.GreetResponse]  # type: ignore[assignment]
+    """Shows that the caller is let in, and changes nothing. Open to every role."""
 
 class EnrolmentServiceServicer(metaclass=_abc_1.ABCMeta):
-    """Turns an invitation into membership. Open to the role `invitee` alone.
+    """Turns an invitation into membership, and keeps it alive.
 
     In every service, a caller is known by its client certificate, and sends the protocol version in
     the metadata key `neurofed-protocol`. A coordinator that speaks another refuses, and states its own.
@@ -65,6 +73,22 @@ class EnrolmentServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _enrolment_pb2.EnrolRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_enrolment_pb2.EnrolResponse, _abc.Awaitable[_enrolment_pb2.EnrolResponse]]:
-        """Certifies one public key. Asking again for the same key gives the same certificate."""
+        """Certifies one public key. Asking again for the same key gives the same certificate. Invitees only."""
+
+    @_abc_1.abstractmethod
+    def Renew(
+        self,
+        request: _enrolment_pb2.RenewRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_enrolment_pb2.RenewResponse, _abc.Awaitable[_enrolment_pb2.RenewResponse]]:
+        """Certifies the caller's key afresh. Sites and researchers only."""
+
+    @_abc_1.abstractmethod
+    def Greet(
+        self,
+        request: _enrolment_pb2.GreetRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_enrolment_pb2.GreetResponse, _abc.Awaitable[_enrolment_pb2.GreetResponse]]:
+        """Shows that the caller is let in, and changes nothing. Open to every role."""
 
 def add_EnrolmentServiceServicer_to_server(servicer: EnrolmentServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

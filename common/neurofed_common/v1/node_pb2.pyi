@@ -3,8 +3,10 @@
 isort:skip_file
 """
 
+from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
+from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from neurofed_common.v1 import task_pb2 as _task_pb2
 from neurofed_common.v1 import tensors_pb2 as _tensors_pb2
@@ -76,6 +78,8 @@ class _VerdictEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Verdict.Value
     VERDICT_NOT_WANTED: _Verdict.ValueType  # 3
     """The step is not open: it was answered already, or its run has ended."""
     VERDICT_REFUSED: _Verdict.ValueType  # 4
+    VERDICT_TRY_AGAIN: _Verdict.ValueType  # 5
+    """The failure may pass, so the step stays open."""
 
 class Verdict(_Verdict, metaclass=_VerdictEnumTypeWrapper):
     """What became of an answer."""
@@ -87,6 +91,8 @@ VERDICT_SEND_PAYLOAD: Verdict.ValueType  # 2
 VERDICT_NOT_WANTED: Verdict.ValueType  # 3
 """The step is not open: it was answered already, or its run has ended."""
 VERDICT_REFUSED: Verdict.ValueType  # 4
+VERDICT_TRY_AGAIN: Verdict.ValueType  # 5
+"""The failure may pass, so the step stays open."""
 Global___Verdict: _TypeAlias = Verdict  # noqa: Y015
 
 @_typing.final
@@ -253,16 +259,22 @@ class Assignment(_message.Message):
     PLAN_FIELD_NUMBER: _builtins.int
     TASK_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
+    SUBMITTER_FIELD_NUMBER: _builtins.int
+    ATTACHMENTS_FIELD_NUMBER: _builtins.int
     step_id: _builtins.str
     """A digest of the run, the task and the model, so a step that is asked again has the same id."""
     plan: _builtins.str
     """The plan as JSON, as in docs/plan.schema.json."""
+    submitter: _builtins.str
+    """As in Run."""
     @_builtins.property
     def task(self) -> _task_pb2.Task: ...
     @_builtins.property
     def model(self) -> _tensors_pb2.Manifest:
         """The model to work on, for the tasks that take one."""
 
+    @_builtins.property
+    def attachments(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
         self,
         *,
@@ -270,10 +282,12 @@ class Assignment(_message.Message):
         plan: _builtins.str = ...,
         task: _task_pb2.Task | None = ...,
         model: _tensors_pb2.Manifest | None = ...,
+        submitter: _builtins.str = ...,
+        attachments: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "task", b"task"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "plan", b"plan", "step_id", b"step_id", "task", b"task"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attachments", b"attachments", "model", b"model", "plan", b"plan", "step_id", b"step_id", "submitter", b"submitter", "task", b"task"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -328,7 +342,10 @@ class DeliverRequest(_message.Message):
     STEP_ID_FIELD_NUMBER: _builtins.int
     RESULT_FIELD_NUMBER: _builtins.int
     TENSORS_FIELD_NUMBER: _builtins.int
+    AUDIT_HEAD_FIELD_NUMBER: _builtins.int
     step_id: _builtins.str
+    audit_head: _builtins.str
+    """The digest of the site's audit log, up to this answer."""
     @_builtins.property
     def result(self) -> _task_pb2.Result: ...
     @_builtins.property
@@ -339,10 +356,11 @@ class DeliverRequest(_message.Message):
         step_id: _builtins.str = ...,
         result: _task_pb2.Result | None = ...,
         tensors: _tensors_pb2.Manifest | None = ...,
+        audit_head: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["result", b"result", "tensors", b"tensors"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["result", b"result", "step_id", b"step_id", "tensors", b"tensors"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["audit_head", b"audit_head", "result", b"result", "step_id", b"step_id", "tensors", b"tensors"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

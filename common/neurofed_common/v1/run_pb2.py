@@ -26,7 +26,7 @@ from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__
 from neurofed_common.v1 import task_pb2 as neurofed_dot_v1_dot_task__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15neurofed/v1/run.proto\x12\x0bneurofed.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x16neurofed/v1/task.proto\"\x93\x05\n\x03Run\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0c\n\x04plan\x18\x03 \x01(\t\x12\x11\n\tsubmitter\x18\x04 \x01(\t\x12&\n\x06status\x18\x05 \x01(\x0e\x32\x16.neurofed.v1.RunStatus\x12\r\n\x05\x65rror\x18\x06 \x01(\t\x12\r\n\x05sites\x18\x07 \x03(\t\x12\x1e\n\x04\x66its\x18\x08 \x03(\x0b\x32\x10.neurofed.v1.Fit\x12#\n\x06origin\x18\t \x01(\x0b\x32\x13.neurofed.v1.Origin\x12\x17\n\nsplit_seed\x18\n \x01(\x03H\x00\x88\x01\x01\x12.\n\x07\x63ohorts\x18\x0b \x03(\x0b\x32\x1d.neurofed.v1.Run.CohortsEntry\x12\'\n\x06scales\x18\x0c \x03(\x0b\x32\x17.neurofed.v1.LabelScale\x12\x13\n\x0b\x61ttachments\x18\r \x01(\r\x12\x10\n\x08\x62ytes_up\x18\x0e \x01(\x04\x12\x12\n\nbytes_down\x18\x0f \x01(\x04\x12\x30\n\x0csubmitted_at\x18\x10 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12,\n\x08\x65nded_at\x18\x11 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x33\n\nscan_worth\x18\x12 \x03(\x0b\x32\x1f.neurofed.v1.Run.ScanWorthEntry\x1a\x43\n\x0c\x43ohortsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\"\n\x05value\x18\x02 \x01(\x0b\x32\x13.neurofed.v1.Cohort:\x02\x38\x01\x1a\x30\n\x0eScanWorthEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\x42\r\n\x0b_split_seed\"\xc9\x01\n\x03\x46it\x12\x16\n\x0eplanned_rounds\x18\x01 \x01(\r\x12\x17\n\x0f\x66inished_rounds\x18\x02 \x01(\r\x12\x12\n\nbest_round\x18\x03 \x01(\r\x12\x0e\n\x06tested\x18\x04 \x01(\x08\x12*\n\x05tests\x18\x05 \x03(\x0b\x32\x1b.neurofed.v1.Fit.TestsEntry\x1a\x41\n\nTestsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\"\n\x05value\x18\x02 \x01(\x0b\x32\x13.neurofed.v1.Scores:\x02\x38\x01\"_\n\x06Origin\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\x12%\n\x04head\x18\x02 \x03(\x0b\x32\x17.neurofed.v1.LabelScale\x12\r\n\x05sites\x18\x03 \x03(\t\x12\x0f\n\x07regions\x18\x04 \x03(\x06\"\xd3\x03\n\x05Round\x12\x0e\n\x06number\x18\x01 \x01(\r\x12\x15\n\rlearning_rate\x18\x02 \x01(\x01\x12\x0f\n\x07seconds\x18\x03 \x01(\x01\x12\x32\n\x08training\x18\x04 \x03(\x0b\x32 .neurofed.v1.Round.TrainingEntry\x12\x36\n\nvalidation\x18\x05 \x03(\x0b\x32\".neurofed.v1.Round.ValidationEntry\x12\x41\n\x10training_seconds\x18\x06 \x03(\x0b\x32\'.neurofed.v1.Round.TrainingSecondsEntry\x12\x0b\n\x03\x61rm\x18\x07 \x01(\r\x12\x0e\n\x06judges\x18\x08 \x03(\t\x1a\x46\n\rTrainingEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12$\n\x05value\x18\x02 \x01(\x0b\x32\x15.neurofed.v1.Training:\x02\x38\x01\x1a\x46\n\x0fValidationEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\"\n\x05value\x18\x02 \x01(\x0b\x32\x13.neurofed.v1.Scores:\x02\x38\x01\x1a\x36\n\x14TrainingSecondsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01*\xa1\x01\n\tRunStatus\x12\x1a\n\x16RUN_STATUS_UNSPECIFIED\x10\x00\x12\x15\n\x11RUN_STATUS_QUEUED\x10\x01\x12\x16\n\x12RUN_STATUS_RUNNING\x10\x02\x12\x18\n\x14RUN_STATUS_COMPLETED\x10\x03\x12\x15\n\x11RUN_STATUS_FAILED\x10\x04\x12\x18\n\x14RUN_STATUS_CANCELLED\x10\x05\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15neurofed/v1/run.proto\x12\x0bneurofed.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x16neurofed/v1/task.proto\"\xa2\x06\n\x03Run\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0c\n\x04plan\x18\x03 \x01(\t\x12\x11\n\tsubmitter\x18\x04 \x01(\t\x12&\n\x06status\x18\x05 \x01(\x0e\x32\x16.neurofed.v1.RunStatus\x12\r\n\x05\x65rror\x18\x06 \x01(\t\x12\r\n\x05sites\x18\x07 \x03(\t\x12\x1e\n\x04\x66its\x18\x08 \x03(\x0b\x32\x10.neurofed.v1.Fit\x12#\n\x06origin\x18\t \x01(\x0b\x32\x13.neurofed.v1.Origin\x12\x17\n\nsplit_seed\x18\n \x01(\x03H\x00\x88\x01\x01\x12.\n\x07\x63ohorts\x18\x0b \x03(\x0b\x32\x1d.neurofed.v1.Run.CohortsEntry\x12\'\n\x06scales\x18\x0c \x03(\x0b\x32\x17.neurofed.v1.LabelScale\x12\x13\n\x0b\x61ttachments\x18\r \x03(\t\x12\x10\n\x08\x62ytes_up\x18\x0e \x01(\x04\x12\x12\n\nbytes_down\x18\x0f \x01(\x04\x12\x30\n\x0csubmitted_at\x18\x10 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12,\n\x08\x65nded_at\x18\x11 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x33\n\nscan_worth\x18\x12 \x03(\x0b\x32\x1f.neurofed.v1.Run.ScanWorthEntry\x12#\n\x06summed\x18\x13 \x01(\x0b\x32\x13.neurofed.v1.Cohort\x12\x35\n\x0b\x61udit_heads\x18\x14 \x03(\x0b\x32 .neurofed.v1.Run.AuditHeadsEntry\x1a\x43\n\x0c\x43ohortsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\"\n\x05value\x18\x02 \x01(\x0b\x32\x13.neurofed.v1.Cohort:\x02\x38\x01\x1a\x30\n\x0eScanWorthEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\x1a\x31\n\x0f\x41uditHeadsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\r\n\x0b_split_seed\"\xfb\x02\n\x03\x46it\x12\x16\n\x0eplanned_rounds\x18\x01 \x01(\r\x12\x17\n\x0f\x66inished_rounds\x18\x02 \x01(\r\x12\x12\n\nbest_round\x18\x03 \x01(\r\x12\x0e\n\x06tested\x18\x04 \x01(\x08\x12*\n\x05tests\x18\x05 \x03(\x0b\x32\x1b.neurofed.v1.Fit.TestsEntry\x12\x12\n\nparameters\x18\x06 \x03(\r\x12#\n\x07pending\x18\x07 \x01(\x0b\x32\x12.neurofed.v1.Round\x12\x30\n\x08untested\x18\x08 \x03(\x0b\x32\x1e.neurofed.v1.Fit.UntestedEntry\x1a\x41\n\nTestsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\"\n\x05value\x18\x02 \x01(\x0b\x32\x13.neurofed.v1.Scores:\x02\x38\x01\x1a\x45\n\rUntestedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12#\n\x05value\x18\x02 \x01(\x0e\x32\x14.neurofed.v1.Failure:\x02\x38\x01\"_\n\x06Origin\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\x12%\n\x04head\x18\x02 \x03(\x0b\x32\x17.neurofed.v1.LabelScale\x12\r\n\x05sites\x18\x03 \x03(\t\x12\x0f\n\x07regions\x18\x04 \x03(\x06\"\xaa\x05\n\x05Round\x12\x0e\n\x06number\x18\x01 \x01(\r\x12\x15\n\rlearning_rate\x18\x02 \x01(\x01\x12\x0f\n\x07seconds\x18\x03 \x01(\x01\x12\x32\n\x08training\x18\x04 \x03(\x0b\x32 .neurofed.v1.Round.TrainingEntry\x12\x36\n\nvalidation\x18\x05 \x03(\x0b\x32\".neurofed.v1.Round.ValidationEntry\x12\x41\n\x10training_seconds\x18\x06 \x03(\x0b\x32\'.neurofed.v1.Round.TrainingSecondsEntry\x12\x0b\n\x03\x61rm\x18\x07 \x01(\r\x12\x0e\n\x06judges\x18\x08 \x03(\t\x12.\n\x06\x61\x62sent\x18\t \x03(\x0b\x32\x1e.neurofed.v1.Round.AbsentEntry\x12\x30\n\x07\x65psilon\x18\n \x03(\x0b\x32\x1f.neurofed.v1.Round.EpsilonEntry\x1a\x46\n\rTrainingEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12$\n\x05value\x18\x02 \x01(\x0b\x32\x15.neurofed.v1.Training:\x02\x38\x01\x1a\x46\n\x0fValidationEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\"\n\x05value\x18\x02 \x01(\x0b\x32\x13.neurofed.v1.Scores:\x02\x38\x01\x1a\x36\n\x14TrainingSecondsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x1a\x43\n\x0b\x41\x62sentEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12#\n\x05value\x18\x02 \x01(\x0e\x32\x14.neurofed.v1.Failure:\x02\x38\x01\x1a.\n\x0c\x45psilonEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01*\xa1\x01\n\tRunStatus\x12\x1a\n\x16RUN_STATUS_UNSPECIFIED\x10\x00\x12\x15\n\x11RUN_STATUS_QUEUED\x10\x01\x12\x16\n\x12RUN_STATUS_RUNNING\x10\x02\x12\x18\n\x14RUN_STATUS_COMPLETED\x10\x03\x12\x15\n\x11RUN_STATUS_FAILED\x10\x04\x12\x18\n\x14RUN_STATUS_CANCELLED\x10\x05\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,34 +37,50 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_RUN_COHORTSENTRY']._serialized_options = b'8\001'
   _globals['_RUN_SCANWORTHENTRY']._loaded_options = None
   _globals['_RUN_SCANWORTHENTRY']._serialized_options = b'8\001'
+  _globals['_RUN_AUDITHEADSENTRY']._loaded_options = None
+  _globals['_RUN_AUDITHEADSENTRY']._serialized_options = b'8\001'
   _globals['_FIT_TESTSENTRY']._loaded_options = None
   _globals['_FIT_TESTSENTRY']._serialized_options = b'8\001'
+  _globals['_FIT_UNTESTEDENTRY']._loaded_options = None
+  _globals['_FIT_UNTESTEDENTRY']._serialized_options = b'8\001'
   _globals['_ROUND_TRAININGENTRY']._loaded_options = None
   _globals['_ROUND_TRAININGENTRY']._serialized_options = b'8\001'
   _globals['_ROUND_VALIDATIONENTRY']._loaded_options = None
   _globals['_ROUND_VALIDATIONENTRY']._serialized_options = b'8\001'
   _globals['_ROUND_TRAININGSECONDSENTRY']._loaded_options = None
   _globals['_ROUND_TRAININGSECONDSENTRY']._serialized_options = b'8\001'
-  _globals['_RUNSTATUS']._serialized_start=1529
-  _globals['_RUNSTATUS']._serialized_end=1690
+  _globals['_ROUND_ABSENTENTRY']._loaded_options = None
+  _globals['_ROUND_ABSENTENTRY']._serialized_options = b'8\001'
+  _globals['_ROUND_EPSILONENTRY']._loaded_options = None
+  _globals['_ROUND_EPSILONENTRY']._serialized_options = b'8\001'
+  _globals['_RUNSTATUS']._serialized_start=2065
+  _globals['_RUNSTATUS']._serialized_end=2226
   _globals['_RUN']._serialized_start=96
-  _globals['_RUN']._serialized_end=755
-  _globals['_RUN_COHORTSENTRY']._serialized_start=623
-  _globals['_RUN_COHORTSENTRY']._serialized_end=690
-  _globals['_RUN_SCANWORTHENTRY']._serialized_start=692
-  _globals['_RUN_SCANWORTHENTRY']._serialized_end=740
-  _globals['_FIT']._serialized_start=758
-  _globals['_FIT']._serialized_end=959
-  _globals['_FIT_TESTSENTRY']._serialized_start=894
-  _globals['_FIT_TESTSENTRY']._serialized_end=959
-  _globals['_ORIGIN']._serialized_start=961
-  _globals['_ORIGIN']._serialized_end=1056
-  _globals['_ROUND']._serialized_start=1059
-  _globals['_ROUND']._serialized_end=1526
-  _globals['_ROUND_TRAININGENTRY']._serialized_start=1328
-  _globals['_ROUND_TRAININGENTRY']._serialized_end=1398
-  _globals['_ROUND_VALIDATIONENTRY']._serialized_start=1400
-  _globals['_ROUND_VALIDATIONENTRY']._serialized_end=1470
-  _globals['_ROUND_TRAININGSECONDSENTRY']._serialized_start=1472
-  _globals['_ROUND_TRAININGSECONDSENTRY']._serialized_end=1526
+  _globals['_RUN']._serialized_end=898
+  _globals['_RUN_COHORTSENTRY']._serialized_start=715
+  _globals['_RUN_COHORTSENTRY']._serialized_end=782
+  _globals['_RUN_SCANWORTHENTRY']._serialized_start=784
+  _globals['_RUN_SCANWORTHENTRY']._serialized_end=832
+  _globals['_RUN_AUDITHEADSENTRY']._serialized_start=834
+  _globals['_RUN_AUDITHEADSENTRY']._serialized_end=883
+  _globals['_FIT']._serialized_start=901
+  _globals['_FIT']._serialized_end=1280
+  _globals['_FIT_TESTSENTRY']._serialized_start=1144
+  _globals['_FIT_TESTSENTRY']._serialized_end=1209
+  _globals['_FIT_UNTESTEDENTRY']._serialized_start=1211
+  _globals['_FIT_UNTESTEDENTRY']._serialized_end=1280
+  _globals['_ORIGIN']._serialized_start=1282
+  _globals['_ORIGIN']._serialized_end=1377
+  _globals['_ROUND']._serialized_start=1380
+  _globals['_ROUND']._serialized_end=2062
+  _globals['_ROUND_TRAININGENTRY']._serialized_start=1747
+  _globals['_ROUND_TRAININGENTRY']._serialized_end=1817
+  _globals['_ROUND_VALIDATIONENTRY']._serialized_start=1819
+  _globals['_ROUND_VALIDATIONENTRY']._serialized_end=1889
+  _globals['_ROUND_TRAININGSECONDSENTRY']._serialized_start=1891
+  _globals['_ROUND_TRAININGSECONDSENTRY']._serialized_end=1945
+  _globals['_ROUND_ABSENTENTRY']._serialized_start=1947
+  _globals['_ROUND_ABSENTENTRY']._serialized_end=2014
+  _globals['_ROUND_EPSILONENTRY']._serialized_start=2016
+  _globals['_ROUND_EPSILONENTRY']._serialized_end=2062
 # @@protoc_insertion_point(module_scope)

@@ -92,6 +92,26 @@ class Run(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class AuditHeadsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     ID_FIELD_NUMBER: _builtins.int
     NAME_FIELD_NUMBER: _builtins.int
     PLAN_FIELD_NUMBER: _builtins.int
@@ -110,6 +130,8 @@ class Run(_message.Message):
     SUBMITTED_AT_FIELD_NUMBER: _builtins.int
     ENDED_AT_FIELD_NUMBER: _builtins.int
     SCAN_WORTH_FIELD_NUMBER: _builtins.int
+    SUMMED_FIELD_NUMBER: _builtins.int
+    AUDIT_HEADS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     name: _builtins.str
     plan: _builtins.str
@@ -120,8 +142,6 @@ class Run(_message.Message):
     """Why the run failed."""
     split_seed: _builtins.int
     """In a local federation, what drew the sites' splits."""
-    attachments: _builtins.int
-    """The number of files that came with the plan: its atlas maps, and then its `init`."""
     bytes_up: _builtins.int
     """Payload bytes from and to the sites."""
     bytes_down: _builtins.int
@@ -140,12 +160,24 @@ class Run(_message.Message):
     @_builtins.property
     def scales(self) -> _containers.RepeatedCompositeFieldContainer[_task_pb2.LabelScale]: ...
     @_builtins.property
+    def attachments(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The digest of each file that came with the plan: its atlas maps, and then its `init`."""
+
+    @_builtins.property
     def submitted_at(self) -> _timestamp_pb2.Timestamp: ...
     @_builtins.property
     def ended_at(self) -> _timestamp_pb2.Timestamp: ...
     @_builtins.property
     def scan_worth(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """For connectomes: what a scan counts for at each site, out of 100. A mapped one counts for less."""
+
+    @_builtins.property
+    def summed(self) -> _task_pb2.Cohort:
+        """With secure aggregation, the summaries that `cohorts` lacks, over all sites."""
+
+    @_builtins.property
+    def audit_heads(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """The last line of each site's audit log that it told of, as a digest."""
 
     def __init__(
         self,
@@ -162,16 +194,18 @@ class Run(_message.Message):
         split_seed: _builtins.int | None = ...,
         cohorts: _abc.Mapping[_builtins.str, _task_pb2.Cohort] | None = ...,
         scales: _abc.Iterable[_task_pb2.LabelScale] | None = ...,
-        attachments: _builtins.int = ...,
+        attachments: _abc.Iterable[_builtins.str] | None = ...,
         bytes_up: _builtins.int = ...,
         bytes_down: _builtins.int = ...,
         submitted_at: _timestamp_pb2.Timestamp | None = ...,
         ended_at: _timestamp_pb2.Timestamp | None = ...,
         scan_worth: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        summed: _task_pb2.Cohort | None = ...,
+        audit_heads: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_split_seed", b"_split_seed", "ended_at", b"ended_at", "origin", b"origin", "split_seed", b"split_seed", "submitted_at", b"submitted_at"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_split_seed", b"_split_seed", "ended_at", b"ended_at", "origin", b"origin", "split_seed", b"split_seed", "submitted_at", b"submitted_at", "summed", b"summed"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_split_seed", b"_split_seed", "attachments", b"attachments", "bytes_down", b"bytes_down", "bytes_up", b"bytes_up", "cohorts", b"cohorts", "ended_at", b"ended_at", "error", b"error", "fits", b"fits", "id", b"id", "name", b"name", "origin", b"origin", "plan", b"plan", "scales", b"scales", "scan_worth", b"scan_worth", "sites", b"sites", "split_seed", b"split_seed", "status", b"status", "submitted_at", b"submitted_at", "submitter", b"submitter"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_split_seed", b"_split_seed", "attachments", b"attachments", "audit_heads", b"audit_heads", "bytes_down", b"bytes_down", "bytes_up", b"bytes_up", "cohorts", b"cohorts", "ended_at", b"ended_at", "error", b"error", "fits", b"fits", "id", b"id", "name", b"name", "origin", b"origin", "plan", b"plan", "scales", b"scales", "scan_worth", b"scan_worth", "sites", b"sites", "split_seed", b"split_seed", "status", b"status", "submitted_at", b"submitted_at", "submitter", b"submitter", "summed", b"summed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__split_seed: _TypeAlias = _typing.Literal["split_seed"]  # noqa: Y015
     _WhichOneofArgType__split_seed: _TypeAlias = _typing.Literal["_split_seed", b"_split_seed"]  # noqa: Y015
@@ -206,11 +240,34 @@ class Fit(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class UntestedEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _task_pb2.Failure.ValueType
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _task_pb2.Failure.ValueType = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     PLANNED_ROUNDS_FIELD_NUMBER: _builtins.int
     FINISHED_ROUNDS_FIELD_NUMBER: _builtins.int
     BEST_ROUND_FIELD_NUMBER: _builtins.int
     TESTED_FIELD_NUMBER: _builtins.int
     TESTS_FIELD_NUMBER: _builtins.int
+    PARAMETERS_FIELD_NUMBER: _builtins.int
+    PENDING_FIELD_NUMBER: _builtins.int
+    UNTESTED_FIELD_NUMBER: _builtins.int
     planned_rounds: _builtins.int
     finished_rounds: _builtins.int
     best_round: _builtins.int
@@ -220,6 +277,18 @@ class Fit(_message.Message):
     def tests(self) -> _containers.MessageMap[_builtins.str, _task_pb2.Scores]:
         """The best model's test scores at each site that released them."""
 
+    @_builtins.property
+    def parameters(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """As in Result.parameters. The other tensors are buffers."""
+
+    @_builtins.property
+    def pending(self) -> Global___Round:
+        """With `min_sites`, a round that is averaged and not yet validated. Other sites might answer if it were asked again."""
+
+    @_builtins.property
+    def untested(self) -> _containers.ScalarMap[_builtins.str, _task_pb2.Failure.ValueType]:
+        """The sites that the test went on without."""
+
     def __init__(
         self,
         *,
@@ -228,10 +297,13 @@ class Fit(_message.Message):
         best_round: _builtins.int = ...,
         tested: _builtins.bool = ...,
         tests: _abc.Mapping[_builtins.str, _task_pb2.Scores] | None = ...,
+        parameters: _abc.Iterable[_builtins.int] | None = ...,
+        pending: Global___Round | None = ...,
+        untested: _abc.Mapping[_builtins.str, _task_pb2.Failure.ValueType] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["pending", b"pending"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["best_round", b"best_round", "finished_rounds", b"finished_rounds", "planned_rounds", b"planned_rounds", "tested", b"tested", "tests", b"tests"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["best_round", b"best_round", "finished_rounds", b"finished_rounds", "parameters", b"parameters", "pending", b"pending", "planned_rounds", b"planned_rounds", "tested", b"tested", "tests", b"tests", "untested", b"untested"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -344,6 +416,46 @@ class Round(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class AbsentEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _task_pb2.Failure.ValueType
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _task_pb2.Failure.ValueType = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class EpsilonEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     NUMBER_FIELD_NUMBER: _builtins.int
     LEARNING_RATE_FIELD_NUMBER: _builtins.int
     SECONDS_FIELD_NUMBER: _builtins.int
@@ -352,6 +464,8 @@ class Round(_message.Message):
     TRAINING_SECONDS_FIELD_NUMBER: _builtins.int
     ARM_FIELD_NUMBER: _builtins.int
     JUDGES_FIELD_NUMBER: _builtins.int
+    ABSENT_FIELD_NUMBER: _builtins.int
+    EPSILON_FIELD_NUMBER: _builtins.int
     number: _builtins.int
     """An arm's first round is 1."""
     learning_rate: _builtins.float
@@ -372,6 +486,14 @@ class Round(_message.Message):
     def judges(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The sites that count in the validation error, if not all do."""
 
+    @_builtins.property
+    def absent(self) -> _containers.ScalarMap[_builtins.str, _task_pb2.Failure.ValueType]:
+        """The sites that the round went on without."""
+
+    @_builtins.property
+    def epsilon(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
+        """As in Result.epsilon."""
+
     def __init__(
         self,
         *,
@@ -383,10 +505,12 @@ class Round(_message.Message):
         training_seconds: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
         arm: _builtins.int = ...,
         judges: _abc.Iterable[_builtins.str] | None = ...,
+        absent: _abc.Mapping[_builtins.str, _task_pb2.Failure.ValueType] | None = ...,
+        epsilon: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arm", b"arm", "judges", b"judges", "learning_rate", b"learning_rate", "number", b"number", "seconds", b"seconds", "training", b"training", "training_seconds", b"training_seconds", "validation", b"validation"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["absent", b"absent", "arm", b"arm", "epsilon", b"epsilon", "judges", b"judges", "learning_rate", b"learning_rate", "number", b"number", "seconds", b"seconds", "training", b"training", "training_seconds", b"training_seconds", "validation", b"validation"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -41,7 +41,27 @@ class _FailureEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Failure.Value
     FAILURE_GRID_TOO_COARSE: _Failure.ValueType  # 13
     FAILURE_MODEL_NOT_INSTALLED: _Failure.ValueType  # 14
     FAILURE_INIT_MISMATCH: _Failure.ValueType  # 15
-    FAILURE_COHORT_TOO_CLOSE: _Failure.ValueType  # 16
+    FAILURE_AWAITING_APPROVAL: _Failure.ValueType  # 16
+    FAILURE_DECLINED: _Failure.ValueType  # 17
+    FAILURE_PAUSED: _Failure.ValueType  # 18
+    FAILURE_POLICY_RESEARCHER: _Failure.ValueType  # 19
+    FAILURE_POLICY_TASK: _Failure.ValueType  # 20
+    FAILURE_POLICY_EXPIRED: _Failure.ValueType  # 21
+    FAILURE_POLICY_UNREADABLE: _Failure.ValueType  # 22
+    FAILURE_MASKS_REQUIRED: _Failure.ValueType  # 23
+    FAILURE_NOISE_REQUIRED: _Failure.ValueType  # 24
+    FAILURE_BUDGET_SPENT: _Failure.ValueType  # 25
+    FAILURE_MODEL_TOO_LARGE: _Failure.ValueType  # 26
+    FAILURE_PEER_UNKNOWN: _Failure.ValueType  # 27
+    FAILURE_KEY_LOST: _Failure.ValueType  # 28
+    FAILURE_WITHDRAWAL: _Failure.ValueType  # 29
+    FAILURE_RUN_FORGOTTEN: _Failure.ValueType  # 30
+    FAILURE_CANNOT_PROTECT: _Failure.ValueType  # 31
+    FAILURE_LATE: _Failure.ValueType  # 32
+    """The coordinator gives these itself, to a site that it goes on without."""
+    FAILURE_OFFLINE: _Failure.ValueType  # 33
+    FAILURE_UPDATE_REFUSED: _Failure.ValueType  # 34
+    FAILURE_PREPARED_DIFFERENTLY: _Failure.ValueType  # 35
 
 class Failure(_Failure, metaclass=_FailureEnumTypeWrapper):
     """Why a site did not do a task."""
@@ -62,7 +82,27 @@ FAILURE_NON_FINITE: Failure.ValueType  # 12
 FAILURE_GRID_TOO_COARSE: Failure.ValueType  # 13
 FAILURE_MODEL_NOT_INSTALLED: Failure.ValueType  # 14
 FAILURE_INIT_MISMATCH: Failure.ValueType  # 15
-FAILURE_COHORT_TOO_CLOSE: Failure.ValueType  # 16
+FAILURE_AWAITING_APPROVAL: Failure.ValueType  # 16
+FAILURE_DECLINED: Failure.ValueType  # 17
+FAILURE_PAUSED: Failure.ValueType  # 18
+FAILURE_POLICY_RESEARCHER: Failure.ValueType  # 19
+FAILURE_POLICY_TASK: Failure.ValueType  # 20
+FAILURE_POLICY_EXPIRED: Failure.ValueType  # 21
+FAILURE_POLICY_UNREADABLE: Failure.ValueType  # 22
+FAILURE_MASKS_REQUIRED: Failure.ValueType  # 23
+FAILURE_NOISE_REQUIRED: Failure.ValueType  # 24
+FAILURE_BUDGET_SPENT: Failure.ValueType  # 25
+FAILURE_MODEL_TOO_LARGE: Failure.ValueType  # 26
+FAILURE_PEER_UNKNOWN: Failure.ValueType  # 27
+FAILURE_KEY_LOST: Failure.ValueType  # 28
+FAILURE_WITHDRAWAL: Failure.ValueType  # 29
+FAILURE_RUN_FORGOTTEN: Failure.ValueType  # 30
+FAILURE_CANNOT_PROTECT: Failure.ValueType  # 31
+FAILURE_LATE: Failure.ValueType  # 32
+"""The coordinator gives these itself, to a site that it goes on without."""
+FAILURE_OFFLINE: Failure.ValueType  # 33
+FAILURE_UPDATE_REFUSED: Failure.ValueType  # 34
+FAILURE_PREPARED_DIFFERENTLY: Failure.ValueType  # 35
 Global___Failure: _TypeAlias = Failure  # noqa: Y015
 
 @_typing.final
@@ -202,6 +242,7 @@ class Task(_message.Message):
     SURVEY_FIELD_NUMBER: _builtins.int
     ARM_FIELD_NUMBER: _builtins.int
     SCALES_FIELD_NUMBER: _builtins.int
+    MASKING_FIELD_NUMBER: _builtins.int
     arm: _builtins.int
     """Which of the plan's arms this is for. 0 is the federated model, and the comparisons follow."""
     @_builtins.property
@@ -220,6 +261,10 @@ class Task(_message.Message):
     def scales(self) -> _containers.RepeatedCompositeFieldContainer[Global___LabelScale]:
         """One for each of the plan's labels."""
 
+    @_builtins.property
+    def masking(self) -> Global___Masking:
+        """In a run with secure aggregation, absent when a task is first asked, and set when it is asked again."""
+
     def __init__(
         self,
         *,
@@ -231,16 +276,81 @@ class Task(_message.Message):
         survey: Global___Task.Survey | None = ...,
         arm: _builtins.int = ...,
         scales: _abc.Iterable[Global___LabelScale] | None = ...,
+        masking: Global___Masking | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["initialise", b"initialise", "kind", b"kind", "prepare", b"prepare", "survey", b"survey", "test", b"test", "train", b"train", "validate", b"validate"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["initialise", b"initialise", "kind", b"kind", "masking", b"masking", "prepare", b"prepare", "survey", b"survey", "test", b"test", "train", b"train", "validate", b"validate"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arm", b"arm", "initialise", b"initialise", "kind", b"kind", "prepare", b"prepare", "scales", b"scales", "survey", b"survey", "test", b"test", "train", b"train", "validate", b"validate"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arm", b"arm", "initialise", b"initialise", "kind", b"kind", "masking", b"masking", "prepare", b"prepare", "scales", b"scales", "survey", b"survey", "test", b"test", "train", b"train", "validate", b"validate"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["prepare", "initialise", "train", "validate", "test", "survey"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
 Global___Task: _TypeAlias = Task  # noqa: Y015
+
+@_typing.final
+class Masking(_message.Message):
+    """A masked task is asked up to three times. First a site does it, keeps the answer, and sends a fresh key.
+    Given everyone's keys, it sends its figures under masks. Given the peaks too, it sends its tensors.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KEYS_FIELD_NUMBER: _builtins.int
+    PEAKS_FIELD_NUMBER: _builtins.int
+    WORTH_FIELD_NUMBER: _builtins.int
+    worth: _builtins.int
+    """As in Run.scan_worth."""
+    @_builtins.property
+    def keys(self) -> _containers.RepeatedCompositeFieldContainer[Global___SignedKey]:
+        """One for each of the plan's sites, in its order."""
+
+    @_builtins.property
+    def peaks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """For each tensor, the sum over sites of the largest weighted change. It sets the fixed-point scale."""
+
+    def __init__(
+        self,
+        *,
+        keys: _abc.Iterable[Global___SignedKey] | None = ...,
+        peaks: _abc.Iterable[_builtins.float] | None = ...,
+        worth: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["keys", b"keys", "peaks", b"peaks", "worth", b"worth"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Masking: _TypeAlias = Masking  # noqa: Y015
+
+@_typing.final
+class SignedKey(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KEY_FIELD_NUMBER: _builtins.int
+    SIGNATURE_FIELD_NUMBER: _builtins.int
+    CERTIFICATE_FIELD_NUMBER: _builtins.int
+    key: _builtins.bytes
+    """X25519."""
+    signature: _builtins.bytes
+    """By the site's own key, of this key, the run, the plan, the task and the model."""
+    certificate: _builtins.bytes
+    """The site's, as DER."""
+    def __init__(
+        self,
+        *,
+        key: _builtins.bytes = ...,
+        signature: _builtins.bytes = ...,
+        certificate: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["certificate", b"certificate", "key", b"key", "signature", b"signature"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SignedKey: _TypeAlias = SignedKey  # noqa: Y015
 
 @_typing.final
 class LabelScale(_message.Message):
@@ -292,10 +402,18 @@ class Result(_message.Message):
     TRAINING_FIELD_NUMBER: _builtins.int
     SCORES_FIELD_NUMBER: _builtins.int
     ATLASES_FIELD_NUMBER: _builtins.int
+    PARAMETERS_FIELD_NUMBER: _builtins.int
+    EPSILON_FIELD_NUMBER: _builtins.int
+    KEY_FIELD_NUMBER: _builtins.int
+    MASKED_FIELD_NUMBER: _builtins.int
     failure: Global___Failure.ValueType
     """Set when the task was not done. The detail stays in the site's log."""
     seconds: _builtins.float
     """Time spent on the task."""
+    epsilon: _builtins.float
+    """With differential privacy, the ε that this run has spent at the site so far."""
+    masked: _builtins.bytes
+    """The second: 256-bit fixed-point numbers, as sums.py lists them, under masks."""
     @_builtins.property
     def cohort(self) -> Global___Cohort:
         """The answer to Prepare."""
@@ -312,6 +430,14 @@ class Result(_message.Message):
     def atlases(self) -> _containers.RepeatedCompositeFieldContainer[Global___Atlas]:
         """The answer to Survey: each atlas that enough people have."""
 
+    @_builtins.property
+    def parameters(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The answer to Initialise: the places in the manifest of the tensors that gradients train."""
+
+    @_builtins.property
+    def key(self) -> Global___SignedKey:
+        """The first answer to a masked task."""
+
     def __init__(
         self,
         *,
@@ -321,10 +447,14 @@ class Result(_message.Message):
         training: Global___Training | None = ...,
         scores: Global___Scores | None = ...,
         atlases: _abc.Iterable[Global___Atlas] | None = ...,
+        parameters: _abc.Iterable[_builtins.int] | None = ...,
+        epsilon: _builtins.float = ...,
+        key: Global___SignedKey | None = ...,
+        masked: _builtins.bytes = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["cohort", b"cohort", "scores", b"scores", "training", b"training"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cohort", b"cohort", "key", b"key", "scores", b"scores", "training", b"training"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["atlases", b"atlases", "cohort", b"cohort", "failure", b"failure", "scores", b"scores", "seconds", b"seconds", "training", b"training"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["atlases", b"atlases", "cohort", b"cohort", "epsilon", b"epsilon", "failure", b"failure", "key", b"key", "masked", b"masked", "parameters", b"parameters", "scores", b"scores", "seconds", b"seconds", "training", b"training"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -561,21 +691,25 @@ class Training(_message.Message):
     scans: _builtins.int
     """The site's weight in the average."""
     error: _builtins.float
-    """The mean loss, rounded. With one label that is a number, this is the absolute error in its units."""
+    """The mean loss, rounded. With one label that is a number, this is the absolute error in its units.
+    Absent with differential privacy.
+    """
     error_variance: _builtins.float
     """Of that mean, from the spread between batches, or between resamples."""
     def __init__(
         self,
         *,
         scans: _builtins.int = ...,
-        error: _builtins.float = ...,
+        error: _builtins.float | None = ...,
         error_variance: _builtins.float = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_error", b"_error", "error", b"error"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "error_variance", b"error_variance", "scans", b"scans"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_error", b"_error", "error", b"error", "error_variance", b"error_variance", "scans", b"scans"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__error: _TypeAlias = _typing.Literal["error"]  # noqa: Y015
+    _WhichOneofArgType__error: _TypeAlias = _typing.Literal["_error", b"_error"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__error) -> _WhichOneofReturnType__error | None: ...
 
 Global___Training: _TypeAlias = Training  # noqa: Y015
 

@@ -2,8 +2,10 @@
 
 import asyncio
 from collections.abc import AsyncIterator
+from contextlib import suppress
 
 from neurofed_common.address import Address
+from neurofed_common.audit import AuditLog
 from neurofed_common.errors import NeuroFedError
 from neurofed_common.identity import Role
 from neurofed_common.plan import parse_plan
@@ -16,7 +18,7 @@ from neurofed_common.v1.run_pb2 import Fit, Run
 from neurofed_common.weights import Noted
 from neurofed_coordinator.members import DeniedError, Members
 from neurofed_coordinator.run_queue import RunQueue
-from neurofed_coordinator.services.gate import Context, caller
+from neurofed_coordinator.services.gate import Context, Gate, caller
 from neurofed_coordinator.sites import Sites
 
 _ROLES = {pb.INVITED_ROLE_SITE: Role.SITE, pb.INVITED_ROLE_RESEARCHER: Role.RESEARCHER}
@@ -25,10 +27,14 @@ _ROUNDS_PER_MESSAGE = 20  # with 1,000 sites, that is half of gRPC's limit on a 
 
 
 class ControlService(ControlServiceServicer):
-    def __init__(self, members: Members, queue: RunQueue, sites: Sites, public_address: Address) -> None:
+    def __init__(
+        self, members: Members, queue: RunQueue, sites: Sites, gate: Gate, audit: AuditLog, public_address: Address
+    ) -> None:
         self._members = members
         self._queue = queue
         self._sites = sites
+        self._gate = gate
+        self._audit = audit
         self._public_address = str(public_address)
 
     def _own_run(self, reference: str, context: Context) -> Run:
@@ -39,16 +45,17 @@ class ControlService(ControlServiceServicer):
         return run
 
     async def Invite(self, request: pb.InviteRequest, context: Context) -> pb.InviteResponse:
+        if request.renew:
+            return pb.InviteResponse(invitation=self._members.rekey(request.name, self._public_address))
         if request.role not in _ROLES:
             raise NeuroFedError("An invitation is for a site or a researcher.")
-        return pb.InviteResponse(
-            invitation=self._members.invite(request.name, _ROLES[request.role], self._public_address)
-        )
+        invitation = self._members.invite(request.name, _ROLES[request.role], self._public_address)
+        return pb.InviteResponse(invitation=invitation)
 
     async def Revoke(self, request: pb.RevokeRequest, context: Context) -> pb.RevokeResponse:
         self._members.revoke(request.name)
+        self._gate.cut_off()
         self._queue.drop_site(request.name)
-        self._sites.wake()
         return pb.RevokeResponse()
 
     async def ListSites(self, request: pb.ListSitesRequest, context: Context) -> pb.ListSitesResponse:
@@ -87,11 +94,11 @@ class ControlService(ControlServiceServicer):
         run_id, sent, previous = self._own_run(request.run, context).id, request.after_round, None
         while True:
             run = self._queue.store.find(run_id)
-            waiting = self._queue.waiting_for(run)
             news = pb.WatchRunResponse(
                 run=run,
                 rounds=self._queue.store.rounds(run_id, after=sent, limit=_ROUNDS_PER_MESSAGE),
-                waiting_for=[site for site in self._sites.describe() if site.name in waiting],
+                waiting_for=self._queue.waiting_for(run),
+                trouble=self._queue.trouble(run),
                 eta_seconds=self._queue.eta_seconds(run),
             )
             if news != previous:
@@ -106,6 +113,7 @@ class ControlService(ControlServiceServicer):
         if not request.run:
             raise NeuroFedError("Name the run to cancel. `neurofed runs` lists them.")
         run = self._own_run(request.run, context)
+        self._audit.add("asked to cancel", by=caller(context).name, run=run.id)
         self._queue.cancel(run)
         return pb.CancelRunResponse(run=run)
 
@@ -114,8 +122,10 @@ class ControlService(ControlServiceServicer):
         run = self._own_run(request.run, context)
         store, files = self._queue.store, []
         if rounds := store.rounds(run.id):
-            files = [store.load_attachment(run.id, index) for index in range(run.attachments)]
+            files = [store.load_attachment(run.id, index) for index in range(len(run.attachments))]
             files.append(Noted(store.load_checkpoint(run.id, 0, run.fits[0].best_round), {}))
+            with suppress(OSError):  # a full disk must not keep a researcher from the model
+                self._audit.add("fetched", by=caller(context).name, run=run.id, model=files[-1].tensors.digest)
         yield pb.FetchRunResponse(run=run)
         for finished in rounds:
             yield pb.FetchRunResponse(round=finished)

@@ -1,10 +1,13 @@
-"""Checks the role and protocol version of every call, before any service sees it."""
+"""Checks the role and protocol version of every call, and ends it if its certificate stops being good."""
 
+import asyncio
 import functools
 import inspect
 import logging
+from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import aclosing, asynccontextmanager
+from datetime import UTC, datetime
 from typing import Any
 
 import grpc
@@ -13,7 +16,7 @@ from cryptography import x509
 from neurofed_common.errors import NeuroFedError
 from neurofed_common.identity import Identity, Role
 from neurofed_common.link import PROTOCOL_KEY, PROTOCOL_VERSION
-from neurofed_coordinator.members import DeniedError, Members
+from neurofed_coordinator.members import DeniedError, ExpiredError, Members
 
 log = logging.getLogger(__name__)
 
@@ -21,12 +24,16 @@ Context = grpc.aio.ServicerContext[Any, Any]
 
 # By method, or else by service. Whatever is not listed is open to nobody.
 ROLES = {
-    "/neurofed.v1.EnrolmentService": {Role.INVITEE},
+    "/neurofed.v1.EnrolmentService/Enrol": {Role.INVITEE},
+    "/neurofed.v1.EnrolmentService/Renew": {Role.SITE, Role.RESEARCHER},
+    "/neurofed.v1.EnrolmentService/Greet": set(Role),
     "/neurofed.v1.NodeService": {Role.SITE},
     "/neurofed.v1.ControlService": {Role.OWNER, Role.RESEARCHER},
     "/neurofed.v1.ControlService/Invite": {Role.OWNER},
     "/neurofed.v1.ControlService/Revoke": {Role.OWNER},
 }
+
+MAX_CALLS = 32  # for one member, over all its connections. A node needs two, and dead ones linger for a minute
 
 _parse = functools.lru_cache(maxsize=1024)(x509.load_pem_x509_certificate)
 
@@ -41,9 +48,24 @@ def caller(context: Context) -> Identity:
     return Identity.of(_certificate(context))
 
 
+class _BusyError(NeuroFedError):
+    pass
+
+
 class Gate(grpc.aio.ServerInterceptor):
     def __init__(self, members: Members) -> None:
         self._members = members
+        self._open: dict[asyncio.Timeout, x509.Certificate] = {}
+        self._calls = Counter[Identity]()
+
+    def cut_off(self) -> None:
+        """End the open calls of whoever is no longer a member."""
+        for cutoff, certificate in self._open.items():
+            try:
+                self._members.identify(certificate)
+            except DeniedError:
+                if not cutoff.expired():
+                    cutoff.reschedule(0)
 
     async def intercept_service(
         self, continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]], details: grpc.HandlerCallDetails
@@ -58,13 +80,27 @@ class Gate(grpc.aio.ServerInterceptor):
             async with self._admitted(details.method, context):
                 return await behaviour(request, context)
 
-        async def stream(request: Any, context: Context) -> AsyncIterator[Any]:
+        async def stream(request: Any, context: Context) -> None:
             async with self._admitted(details.method, context), aclosing(behaviour(request, context)) as responses:
                 async for response in responses:
-                    self._members.identify(_certificate(context))  # a stream can outlive a membership
-                    yield response
+                    await context.write(response)
 
         return handler._replace(**{kind: stream if inspect.isasyncgenfunction(behaviour) else unary})
+
+    @asynccontextmanager
+    async def _while_member(self, identity: Identity, certificate: x509.Certificate) -> AsyncIterator[None]:
+        cutoff = asyncio.timeout((certificate.not_valid_after_utc - datetime.now(UTC)).total_seconds() + 0.1)
+        self._calls[identity] += 1
+        try:
+            async with cutoff:
+                self._open[cutoff] = certificate
+                yield
+        except TimeoutError:
+            self._members.identify(certificate)
+            raise
+        finally:
+            self._open.pop(cutoff, None)
+            self._calls -= Counter([identity])
 
     @asynccontextmanager
     async def _admitted(self, method: str, context: Context) -> AsyncIterator[None]:
@@ -81,12 +117,23 @@ class Gate(grpc.aio.ServerInterceptor):
                     f"The coordinator speaks protocol {PROTOCOL_VERSION}, and this client speaks {version!r}. "
                     "Install the same NeuroFed release as the coordinator."
                 )
-            yield
+            if self._calls[identity] >= MAX_CALLS:
+                raise _BusyError(f'"{identity.name}" has {MAX_CALLS} calls open, which is the limit. Close some.')
+            async with self._while_member(identity, _certificate(context)):
+                yield
+        except grpc.aio.AbortError:
+            raise
+        except _BusyError as error:
+            await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, str(error))
+        except ExpiredError as error:
+            await context.abort(grpc.StatusCode.UNAUTHENTICATED, str(error))
         except DeniedError as error:
             log.warning("Denied %s: %s", name, error)
             await context.abort(grpc.StatusCode.PERMISSION_DENIED, str(error))
         except NeuroFedError as error:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
+        except grpc.aio.InternalError:  # the caller has gone, in the middle of a write
+            await context.abort(grpc.StatusCode.UNAVAILABLE, "The connection broke.")
         except Exception:  # gRPC would send the exception's text to the caller
             log.exception("%s failed.", name)
             await context.abort(grpc.StatusCode.INTERNAL, "The coordinator met an error. Its log has the detail.")

@@ -1,10 +1,13 @@
 """NodeService, as in protos/neurofed/v1/node.proto."""
 
 import asyncio
+import re
 from collections.abc import AsyncIterator
 
+import grpc
+
 from neurofed_common.errors import NeuroFedError
-from neurofed_common.transfer import chunks
+from neurofed_common.transfer import CHUNK_BYTES, chunks
 from neurofed_common.v1 import node_pb2 as pb
 from neurofed_common.v1.node_pb2_grpc import NodeServiceServicer
 from neurofed_coordinator.run_queue import RunQueue
@@ -12,6 +15,7 @@ from neurofed_coordinator.services.gate import Context, caller
 from neurofed_coordinator.sites import Attendance, Sites
 from neurofed_coordinator.step import Step
 
+_HEARTBEAT_SECONDS = 0.1  # a client that sends them faster is made to wait
 _NOT_WANTED = pb.Receipt(verdict=pb.VERDICT_NOT_WANTED)
 
 
@@ -22,8 +26,8 @@ class NodeService(NodeServiceServicer):
 
     def _open_step(self, site: str, step_id: str | None = None) -> Step | None:
         """The step that waits for this site, if there is one and it is the one meant."""
-        step = self._queue.step
-        return step if step and site in step.waiting_for and step_id in (None, step.id(site)) else None
+        step = self._queue.federation.step_for(site) if self._queue.federation else None
+        return step if step and step_id in (None, step.ids[site]) else None
 
     async def Attend(
         self, requests: AsyncIterator[pb.AttendRequest], context: Context
@@ -34,7 +38,8 @@ class NodeService(NodeServiceServicer):
             try:
                 while not listening.done():
                     if self._sites.attending.get(site) is not attendance:
-                        raise NeuroFedError(f'Another node has connected as "{site}". Run one node for each site.')
+                        message = f'Another node has connected as "{site}". Run one node for each site.'
+                        await context.abort(grpc.StatusCode.ABORTED, message)
                     attendance.news.clear()
                     federation, step = self._queue.federation, self._open_step(site)
                     yield pb.AttendResponse(
@@ -57,13 +62,18 @@ class NodeService(NodeServiceServicer):
 
     async def Deliver(self, request: pb.DeliverRequest, context: Context) -> pb.DeliverResponse:
         site = caller(context).name
-        step = self._open_step(site, request.step_id)
-        return pb.DeliverResponse(receipt=step.deliver(site, request.result, request.tensors) if step else _NOT_WANTED)
+        if not (step := self._open_step(site, request.step_id)):
+            return pb.DeliverResponse(receipt=_NOT_WANTED)
+        if re.fullmatch("[0-9a-f]{32}", request.audit_head):
+            step.run.audit_heads[site] = request.audit_head
+        return pb.DeliverResponse(receipt=step.deliver(site, request.result, request.tensors))
 
     async def Upload(self, requests: AsyncIterator[pb.UploadRequest], context: Context) -> pb.UploadResponse:
         site, receipt = caller(context).name, _NOT_WANTED
         async for request in requests:
             step, chunk = self._open_step(site, request.step_id), request.chunk
+            if not 0 < len(chunk) <= CHUNK_BYTES:
+                raise NeuroFedError(f"A chunk has 1 to {CHUNK_BYTES:,} bytes.")
             receipt = step.receive(site, request.offset, chunk) if step else _NOT_WANTED
             if receipt.verdict != pb.VERDICT_SEND_PAYLOAD or receipt.offset != request.offset + len(chunk):
                 break
@@ -75,5 +85,6 @@ async def _listen(requests: AsyncIterator[pb.AttendRequest], attendance: Attenda
         async for request in requests:
             request.DiscardUnknownFields()
             attendance.heartbeat = request.heartbeat
+            await asyncio.sleep(_HEARTBEAT_SECONDS)
     finally:
         attendance.news.set()

@@ -1,7 +1,7 @@
 """A site's BIDS folder. Every command reads one through this class, so all of them see the same scans."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -22,7 +22,9 @@ def unreadable(message: str) -> SiteError:
 
 
 class Dataset:
-    def __init__(self, root: Path, selection: Selection | None = None) -> None:
+    def __init__(self, root: Path, selection: Selection | None = None, without: Collection[str] = ()) -> None:
+        """The people in `without` count as not being there."""
+        self._without = without
         self.selection = dict(selection or {})
         derivative = self.selection.pop("derivative", None)
         self.root = root / "derivatives" / derivative if derivative else root
@@ -50,7 +52,7 @@ class Dataset:
 
     @cached_property
     def people(self) -> list[str]:
-        return [folder.name for folder in bids.people(self.root)]
+        return [folder.name for folder in bids.people(self.root) if folder.name not in self._without]
 
     @property
     def has_anatomy(self) -> bool:

@@ -59,3 +59,10 @@ def split(
     if newcomers and record_it:
         write_private(path, record.model_dump_json(indent=1).encode())
     return {person: record.people[person] for person in people}
+
+
+def forget(path: Path, people: Collection[str]) -> None:
+    if path.exists():
+        record = _Record.model_validate_json(path.read_bytes())
+        record.people = {person: part for person, part in record.people.items() if person not in people}
+        write_private(path, record.model_dump_json(indent=1).encode())

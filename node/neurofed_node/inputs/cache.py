@@ -1,5 +1,6 @@
 """Scans are decoded once, and then read from half-precision memory maps, some fifty times faster."""
 
+import shutil
 from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -8,7 +9,7 @@ import numpy as np
 from blake3 import blake3
 from numpy.typing import NDArray
 
-from neurofed_common.files import empty_folder, replacing, stamp
+from neurofed_common.files import replacing, stamp
 from neurofed_node.anatomy.volume import UnusableScanError
 from neurofed_node.datasets.bids import Scan
 from neurofed_node.datasets.findings import Findings
@@ -28,6 +29,9 @@ class TensorCache:
         self._folder = folder
         folder.mkdir(parents=True, exist_ok=True)
 
+    def _folder_of(self, scan: Scan) -> Path:
+        return self._folder / f"{_name(scan.person)}-{_name(scan)}"
+
     def fill(
         self, files: Mapping[Scan, Sequence[Path]], method: str, decode: Decode, threads: int, progress: Progress
     ) -> Findings[Path]:
@@ -35,7 +39,7 @@ class TensorCache:
         found = Findings[Path]()
 
         def ensure(scan: Scan) -> Path | UnusableScanError:
-            folder, kind = self._folder / _name(scan), _name(method)
+            folder, kind = self._folder_of(scan), _name(method)
             path = folder / f"{kind}-{_name(*(f'{file.name} {stamp(file)}' for file in files[scan]))}.npy"
             if path.exists():
                 return path
@@ -62,6 +66,10 @@ class TensorCache:
 
     def forget_all_but(self, scans: Collection[Scan]) -> None:
         """Delete the copies, on every grid, of scans that have left the dataset."""
-        for folder in set(self._folder.iterdir()) - {self._folder / _name(scan) for scan in scans}:
-            empty_folder(folder)
-            folder.rmdir()
+        for folder in set(self._folder.iterdir()) - set(map(self._folder_of, scans)):
+            shutil.rmtree(folder)
+
+    def forget(self, people: Collection[str]) -> None:
+        for person in people:
+            for folder in self._folder.glob(f"{_name(person)}-*"):
+                shutil.rmtree(folder)

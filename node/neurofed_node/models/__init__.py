@@ -6,14 +6,12 @@ from itertools import pairwise
 from torch import nn
 
 from neurofed_common.errors import SiteError
-from neurofed_common.networks import PLUGIN
+from neurofed_common.networks import PLUGIN, PLUGIN_GROUP
 from neurofed_common.plan import Plan
 from neurofed_common.plan_parts import Connectomes
 from neurofed_common.v1.task_pb2 import FAILURE_MODEL_NOT_INSTALLED
 from neurofed_node.models.morphometry import morphometry
 from neurofed_node.models.sfcn import sfcn
-
-PLUGIN_GROUP = "neurofed.models"
 
 
 def _monai(name: str, channels: int, outputs: int) -> nn.Module:

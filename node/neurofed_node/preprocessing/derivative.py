@@ -1,5 +1,6 @@
 """A folder of preprocessed scans, as a BIDS derivative. `neurofed preprocess` and a node's own cache both are one."""
 
+import glob
 import json
 import os
 import shutil
@@ -130,3 +131,14 @@ def forget(root: Path, scan: Scan) -> None:
     shutil.rmtree(scan.folder(root, "anat"), ignore_errors=True)
     with suppress(OSError):  # the person has other sessions
         os.removedirs(scan.folder(root, "anat").parent)
+
+
+def forget_people(root: Path, people: Collection[str]) -> None:
+    """From a node's own derivative, which has no label tables. Sessions that were left unfinished go too."""
+    with taking_turns(root / _LOCK_FILE):
+        for person in people:
+            shutil.rmtree(root / person, ignore_errors=True)
+            for file in root.glob(f"{records.FOLDER}/{glob.escape(person)}[._]*"):
+                file.unlink()
+        if made := Recipe.of(dataset := Dataset(root)):
+            write_contact_sheet(root, str(dataset.description["Name"]).removesuffix(", preprocessed"), made)

@@ -45,5 +45,5 @@ def render(package: str, template: str, **values: object) -> str:
     """A template beside `package`'s code, which extends page.html."""
     loader = ChoiceLoader([PackageLoader(name, ".") for name in (package, "neurofed_node.report")])
     pages = Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
-    pages.filters |= {name: getattr(phrasing, name) for name in ("figure", "ratio", "chance", "duration")}
+    pages.filters |= {name: getattr(phrasing, name) for name in ("figure", "ratio", "chance", "duration", "spans")}
     return pages.get_template(template).render(synthetic_notice=phrasing.SYNTHETIC_NOTICE, **values)

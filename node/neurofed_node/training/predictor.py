@@ -34,9 +34,14 @@ class Predictor:
         self.trained = self.network.get_submodule(name)
         self._state = self.trained.state_dict(prefix=f"{name}." if name else "")
         self._features: dict[Path, Tensor] = {}
+        self.halvings = 0  # of the scans that pass through the network at once, after memory has run out
 
     def weights(self) -> Tensors:
         return from_torch(self._state, self.compute.device)
+
+    def parameter_names(self) -> set[str]:
+        """Of the tensors that gradients train."""
+        return {name for name, weight in self.network.named_parameters() if weight.requires_grad}
 
     def load(self, weights: Tensors) -> None:
         into_torch(weights, self._state, self.compute.device)
@@ -67,7 +72,7 @@ class Predictor:
 
     def predict(self, inputs: Sequence[Path], progress: Progress) -> Floats:
         """In float32: bfloat16 shifts ages by half a year."""
-        size, outputs = self.plan.training.batch_size, []
+        size, outputs = max(1, self.plan.training.batch_size >> self.halvings), []
         groups = [inputs[first : first + size] for first in range(0, len(inputs), size)]
         self.trained.eval()
         with torch.no_grad():

@@ -74,10 +74,13 @@ class Trainer(Predictor):
         ]
         return (torch.stack(losses, 1) * weights).mean(1).sum()
 
+    def _pieces(self, scans: Tensor, usual: int) -> int:
+        """BatchNorm needs two scans in each."""
+        return min(usual << self.halvings, max(1, len(scans) // 2))
+
     def _backward(self, scans: Tensor, targets: Tensor) -> Tensor:
         self.trained.zero_grad()
-        pieces = 1 if self.compute.on_gpu else min(math.ceil(scans.numel() / _CPU_VOXELS), max(1, len(scans) // 2))
-        losses = []
+        pieces, losses = self._pieces(scans, 1 if self.compute.on_gpu else math.ceil(scans.numel() / _CPU_VOXELS)), []
         for piece, wanted in zip(scans.tensor_split(pieces), targets.tensor_split(pieces), strict=True):
             with self.compute.autocast():
                 loss = self._loss(self.trained(piece).flatten(1), wanted) / len(scans)
@@ -134,7 +137,8 @@ class Trainer(Predictor):
         So they are measured afresh with the weights that are sent, in float32 and without dropout, as predictions are.
         """
         with torch.no_grad():
-            for done, batch in enumerate(self.inputs(groups)):
+            pieces = (piece for batch in self.inputs(groups) for piece in batch.tensor_split(self._pieces(batch, 1)))
+            for done, batch in enumerate(pieces):
                 for layer in self._batch_norms:
                     layer.train().momentum = 1 / (done + 1)
                 self.trained(batch)

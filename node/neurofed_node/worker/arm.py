@@ -1,6 +1,7 @@
 """One of a run's models at this site: its first weights, its rounds, and its scores."""
 
 import logging
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
@@ -18,6 +19,8 @@ from neurofed_node import outputs, release
 from neurofed_node.datasets.cohort import Cohort, Example
 from neurofed_node.outputs import Floats
 from neurofed_node.settings import SiteSettings
+from neurofed_node.stewardship.budget import Budget
+from neurofed_node.stewardship.policy import Policy
 from neurofed_node.training.learner import Learner, build_learner
 from neurofed_node.training.resamples import train_through_resamples
 from neurofed_node.training.ridge import Ridge
@@ -40,26 +43,42 @@ def _on_demographics(job: Job, cohort: Cohort) -> Ridge:
     return Ridge(job.plan.labels, table.shape[1], rows.__getitem__)
 
 
+def _private(job: Job, cohort: Cohort, site: SiteSettings) -> Learner:
+    from neurofed_node.training.private import PrivateTrainer
+
+    return PrivateTrainer(
+        job.plan,
+        math.comb(len(cohort.prepared.regions), 2),
+        {example.tensor: example.person for example in cohort.examples},
+        lambda planned, steps: Budget(site.state).charge(job.run_id, planned, steps, Policy.load(site.policy)),
+    )
+
+
 class ArmAtSite:
     def __init__(self, job: Job, cohort: Cohort, site: SiteSettings) -> None:
         self.index, self._arms = job.task.arm, arms_of(job.plan)
         self._arm, self._cohort, self._site, self._folder = self._arms[self.index], cohort, site, job.folder
         self._plan, self._frozen = self._arm.plan, job.folder / "frozen.safetensors"
-        self._learner: Learner = (
-            _on_demographics(job, cohort)
-            if self._arm.kind == "demographics"
-            else build_learner(self._plan, cohort.prepared)
-        )
-        self._moments_round = 0
+        self._learner: Learner
+        if self._arm.kind == "demographics":
+            self._learner = _on_demographics(job, cohort)
+        elif self._plan.privacy.epsilon:
+            self._learner = _private(job, cohort, site)
+        else:
+            self._learner = build_learner(self._plan, cohort.prepared)
+        if self._trainer:
+            self._trainer.halvings = job.halvings
+        self._moments_round: int | None = 0  # None while they belong to no finished round
         if self._plan.transfer == "shallow" and not job.task.HasField("initialise"):
             self._learner.start_from(load_weights(self._frozen).tensors, keep_head=False)
 
-    def initialise(self, job: Job) -> Tensors:
+    def initialise(self, job: Job) -> tuple[Result, Tensors]:
         if job.model:
             self._learner.start_from(job.model, job.task.initialise.keep_head)
             if self._plan.transfer == "shallow":
                 save_weights(self._frozen, job.model)
-        return self._learner.weights()
+        weights, trained = self._learner.weights(), self._trainer.parameter_names() if self._trainer else ()
+        return Result(parameters=[i for i, spec in enumerate(weights.layout.specs) if spec.name in trained]), weights
 
     def _load(self, model: Tensors) -> None:
         try:
@@ -82,8 +101,11 @@ class ArmAtSite:
             losses = self._learner.train(inputs, targets, task.round, task.learning_rate, job.progress)
         self._keep_moments(task.round)
         result.training.CopyFrom(release.training(len(self._cohort.part("train")), losses, plan, scales))
-        message = "Trained round %d on %d scans, with an error of %g."
-        log.info(message, task.round, len(examples), result.training.error, extra={"round": task.round})
+        result.epsilon = getattr(self._learner, "epsilon", 0)
+        outcome = f"an ε of {result.epsilon:.3g}" if result.epsilon else f"an error of {result.training.error:g}"
+        log.info(
+            "Trained round %d on %d scans, with %s.", task.round, len(examples), outcome, extra={"round": task.round}
+        )
         return result, self._learner.weights()
 
     @property
@@ -93,21 +115,28 @@ class ArmAtSite:
     def _moments_file(self, number: int) -> Path:
         return self._folder / f"moments-{self.index}-{number}.safetensors"
 
+    def _earlier_moments(self, number: int) -> Path | None:
+        """The latest from before this round. The site may have missed some."""
+        rounds = (int(path.stem.rpartition("-")[2]) for path in self._folder.glob(f"moments-{self.index}-*"))
+        latest = max((earlier for earlier in rounds if earlier < number), default=0)
+        return self._moments_file(latest) if latest else None
+
     def _recall_moments(self, number: int) -> None:
-        if not self._trainer or (self._moments_round == number - 1 and self._plan.training.keep_optimiser):
+        held, self._moments_round = self._moments_round, None
+        if not self._trainer or (held == number - 1 and self._plan.training.keep_optimiser):
             return
         self._trainer.forget_moments()
-        if self._plan.training.keep_optimiser and number > 1:
+        if earlier := self._earlier_moments(number):
             try:
-                self._trainer.load_moments(load_weights(self._moments_file(number - 1)).tensors)
-            except (FileNotFoundError, TensorError):
-                log.warning("The optimiser's state from round %d is lost, so it starts afresh.", number - 1)
+                self._trainer.load_moments(load_weights(earlier).tensors)
+            except TensorError:
+                log.warning("The optimiser's saved state is damaged, so it starts afresh.")
 
     def _keep_moments(self, number: int) -> None:
         if self._trainer and self._plan.training.keep_optimiser:
             self._moments_round = number
             # The earlier file stays, in case this process dies before its answer is recorded.
-            for stale in set(self._folder.glob("moments-*")) - {self._moments_file(number - 1)}:
+            for stale in set(self._folder.glob("moments-*")) - {self._earlier_moments(number)}:
                 stale.unlink()
             save_weights(self._moments_file(number), self._trainer.moments(), sync=False)
 

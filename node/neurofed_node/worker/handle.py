@@ -3,15 +3,19 @@
 import asyncio
 import logging
 import os
+import re
 import sys
 from asyncio.subprocess import PIPE, Process
 from contextlib import suppress
+from pathlib import Path
 
 from neurofed_common.errors import SiteError
+from neurofed_common.steps import plan_of
 from neurofed_common.v1.node_pb2 import AttendResponse, DeliverRequest, Heartbeat
-from neurofed_common.v1.task_pb2 import FAILURE_WORKER_CRASHED
+from neurofed_common.v1.task_pb2 import FAILURE_OUT_OF_MEMORY, FAILURE_WORKER_CRASHED
 from neurofed_node.settings import SiteSettings
 from neurofed_node.worker.frames import HEADER, KINDS, frame
+from neurofed_node.workspace import Workspace
 
 log = logging.getLogger(__name__)
 
@@ -24,10 +28,18 @@ _ENVIRONMENT = {
 }
 
 
+def _kills_for_memory() -> str:
+    """The kernel's count, which tells its own kill -9 from any other."""
+    with suppress(OSError):
+        return "".join(re.findall(r"oom_kill (\d+)", Path("/proc/vmstat").read_text()))
+    return ""
+
+
 class Worker:
     def __init__(self, performer: str, settings: SiteSettings, heartbeat: Heartbeat) -> None:
         """`performer` is `module:Class`. The worker's gauges are merged into `heartbeat`."""
-        self._arguments = ("-P", "-m", "neurofed_node.worker.process", performer, settings.model_dump_json())
+        self._arguments = ("-P", "-m", "neurofed_node.worker.process", performer)
+        self._settings = settings.model_dump_json().encode() + b"\n"  # any user could read a command line
         self._heartbeat = heartbeat
         self._answers = asyncio.Queue[DeliverRequest | None]()
         self._process: Process | None = None
@@ -46,7 +58,9 @@ class Worker:
             env=_ENVIRONMENT | dict(os.environ),
             start_new_session=True,
         )
-        self._answers = asyncio.Queue()
+        assert self._process.stdin
+        self._process.stdin.write(self._settings)
+        self._answers, self.busy = asyncio.Queue(), False
         self._reader = asyncio.create_task(self._read(self._process, self._answers))
 
     async def stop(self) -> None:
@@ -55,23 +69,39 @@ class Worker:
                 self._process.kill()
             await asyncio.shield(self._reader)
 
-    async def perform(self, order: AttendResponse) -> DeliverRequest:
-        for _ in range(ATTEMPTS):
+    def interrupt(self) -> None:
+        """Have the worker give up its task at the next step."""
+        if self.busy and self._process and self._process.stdin:
+            self._process.stdin.write(frame(AttendResponse()))
+
+    async def perform(self, order: AttendResponse, workspace: Workspace) -> DeliverRequest:
+        """Whenever memory runs out, a fresh worker tries with half as many scans at a time, for the rest of the run."""
+        assignment, crashes = order.assignment, 0
+        while crashes < ATTEMPTS:
             assert self._process
             assert self._process.stdin
-            if self._process.returncode is None:
+            kills, answer, was_alive = _kills_for_memory(), None, self._process.returncode is None
+            if was_alive:
                 self._process.stdin.write(frame(order))
                 self.busy = True
                 answer, self.busy = await self._answers.get(), False
-                if answer:
+            if answer := answer or workspace.recall(assignment.step_id):
+                starved = answer.result.failure == FAILURE_OUT_OF_MEMORY
+                if not starved:
                     return answer
-            log.warning("The worker ended with status %s. Starting another.", self._process.returncode)
+            else:
+                log.warning("The worker ended with status %s. Starting another.", self._process.returncode)
+                starved = self._process.returncode == -9 and kills != _kills_for_memory()
             self._heartbeat.retries += 1
             await self.restart()
-        raise SiteError(
-            FAILURE_WORKER_CRASHED,
-            f"The worker ended {ATTEMPTS} times on one task. Status -9 most often means that memory ran out.",
-        )
+            if not starved:
+                crashes += was_alive
+            elif assignment.HasField("model") and plan_of(assignment).training.batch_size >> workspace.halvings > 2:
+                workspace.halve()
+                log.warning("Memory ran out. Each batch now goes through in %d parts.", 2**workspace.halvings)
+            else:
+                raise SiteError(FAILURE_OUT_OF_MEMORY, "Memory ran out, and the task cannot be made smaller.")
+        raise SiteError(FAILURE_WORKER_CRASHED, f"The worker ended {ATTEMPTS} times on one task.")
 
     async def _read(self, process: Process, answers: asyncio.Queue[DeliverRequest | None]) -> None:
         assert process.stdout

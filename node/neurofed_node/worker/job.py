@@ -14,6 +14,7 @@ from neurofed_common.v1 import task_pb2
 from neurofed_common.v1.node_pb2 import DeliverRequest, Heartbeat
 from neurofed_common.v1.task_pb2 import Result, Task
 from neurofed_node.settings import SiteSettings
+from neurofed_node.stewardship.approvals import Request
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +27,12 @@ class Job:
     folder: Path  # for whatever must outlive the process until the run ends
     progress: Callable[[float], None]
     run_id: str = ""
+    halvings: int = 0  # of the micro-batch, one for each time that memory has run out in this run
+    request: Request | None = None  # what the steward would be asked to approve
+
+
+class SupersededError(Exception):
+    """The run has gone on without this site's answer."""
 
 
 class Performer(Protocol):
@@ -39,12 +46,15 @@ class Performer(Protocol):
     def perform(self, job: Job) -> tuple[Result, Tensors | None]: ...
 
 
-def failed(step_id: str, error: Exception) -> DeliverRequest:
+def failed(step_id: str, error: Exception, *, quietly: bool = False) -> DeliverRequest:
     """Log the detail here, and answer with a code alone."""
-    expected = isinstance(error, NeuroFedError | OSError | MemoryError)
-    log.error("%s", error, exc_info=None if expected else error)
+    expected = isinstance(error, NeuroFedError | OSError | MemoryError | SupersededError)
+    if not quietly:
+        log.error("%s", error, exc_info=None if expected else error)
     code = task_pb2.FAILURE_INTERNAL
-    if isinstance(error, SiteError):
+    if isinstance(error, SupersededError):
+        code = task_pb2.FAILURE_LATE
+    elif isinstance(error, SiteError):
         code = error.code
     elif isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM:
         code = task_pb2.FAILURE_OUT_OF_MEMORY

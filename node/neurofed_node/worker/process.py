@@ -1,4 +1,4 @@
-"""The worker's main loop: assignments come on standard input, and heartbeats and answers go out."""
+"""The worker's main loop: settings and then assignments come on standard input, and gauges and answers go out."""
 
 import os
 import pkgutil
@@ -12,12 +12,12 @@ from contextlib import suppress
 from google.protobuf.message import Message
 
 from neurofed_common.logs import configure_logs
-from neurofed_common.tensors import Layout, Tensors
+from neurofed_common.steps import plan_of
 from neurofed_common.v1.node_pb2 import AttendResponse, DeliverRequest, Heartbeat
-from neurofed_node.policy import plan_of
 from neurofed_node.settings import SiteSettings
+from neurofed_node.stewardship.approvals import Request
 from neurofed_node.worker.frames import HEADER, frame
-from neurofed_node.worker.job import Job, Performer, failed
+from neurofed_node.worker.job import Job, Performer, SupersededError, failed
 from neurofed_node.workspace import Workspace
 
 
@@ -35,21 +35,23 @@ def _report(performer: Performer, send: Callable[[Message], None]) -> None:
 
 
 def _perform(
-    performer: Performer, workspace: Workspace, order: AttendResponse, progress: Callable[[float], None]
+    performer: Performer, site: SiteSettings, order: AttendResponse, progress: Callable[[float], None]
 ) -> DeliverRequest:
-    assignment, started, model = order.assignment, time.monotonic(), None
-    if assignment.HasField("model"):
-        model = Tensors.from_file(Layout.from_manifest(assignment.model), workspace.model_file(assignment))
+    assignment, started, workspace = order.assignment, time.monotonic(), Workspace(site.state, order.run_id)
+    plan, model = plan_of(assignment), workspace.model(assignment) if assignment.HasField("model") else None
+    request = Request.of(assignment, plan) if assignment.task.HasField("prepare") and not site.unattended else None
     result, update = performer.perform(
-        Job(plan_of(assignment), assignment.task, model, workspace.folder, progress, order.run_id)
+        Job(plan, assignment.task, model, workspace.folder, progress, order.run_id, workspace.halvings, request)
     )
     result.seconds = round(time.monotonic() - started, 3)
-    if update:
-        workspace.update_file(assignment.step_id).write_bytes(update.payload.data)
-    return DeliverRequest(step_id=assignment.step_id, result=result, tensors=update.manifest if update else None)
+    answer = DeliverRequest(step_id=assignment.step_id, result=result, tensors=update.manifest if update else None)
+    workspace.remember(answer, update)
+    return answer
 
 
-def main(performer_name: str, settings_json: str) -> None:
+def main(performer_name: str) -> None:
+    if not (line := sys.stdin.buffer.readline()).endswith(b"\n"):
+        return
     # Whatever a library prints must not land among the frames.
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
@@ -60,18 +62,22 @@ def main(performer_name: str, settings_json: str) -> None:
         answers.write(frame(message))  # a buffered file takes each write whole, from any thread
         answers.flush()
 
-    settings = SiteSettings.model_validate_json(settings_json)
+    def progress(done: float) -> None:
+        if not orders.empty():
+            raise SupersededError("The run has gone on without this round's answer, so it is given up.")
+        send(Heartbeat(progress=done))
+
+    settings = SiteSettings.model_validate_json(line)
     configure_logs(settings.log_format)
     performer: Performer = pkgutil.resolve_name(performer_name)(settings)
     threading.Thread(target=_report, args=(performer, send), daemon=True).start()
     while True:
-        order = orders.get()
-        workspace = Workspace(settings.state, order.run_id)
-        try:
-            answer = _perform(performer, workspace, order, lambda done: send(Heartbeat(progress=done)))
-        except Exception as error:
-            answer = failed(order.assignment.step_id, error)
-        send(answer)
+        if (order := orders.get()).HasField("assignment"):  # an empty one only interrupts
+            try:
+                answer = _perform(performer, settings, order, progress)
+            except Exception as error:
+                answer = failed(order.assignment.step_id, error)
+            send(answer)
 
 
 if __name__ == "__main__":

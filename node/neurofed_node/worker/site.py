@@ -10,14 +10,16 @@ from neurofed_common.v1 import node_pb2, task_pb2
 from neurofed_common.v1.task_pb2 import Result
 from neurofed_node import machine, release
 from neurofed_node.datasets.cohort import Cohort
-from neurofed_node.datasets.dataset import Dataset
 from neurofed_node.inputs.connectomes import atlases_in
-from neurofed_node.recruitment import frozen_cohort
+from neurofed_node.recruitment import frozen_cohort, usable_dataset
 from neurofed_node.settings import SiteSettings
 from neurofed_node.worker.arm import ArmAtSite
 from neurofed_node.worker.job import Job
 
 log = logging.getLogger(__name__)
+
+# From torch's CUDA and CPU allocators, cuDNN and cuBLAS, and C++.
+_NO_MEMORY = "out of memory", "allocate memory", "ALLOC_FAILED", "ALLOCATION_FAILED", "bad_alloc"
 
 
 class Site:
@@ -54,16 +56,14 @@ class Site:
         try:
             return self._perform(job)
         except RuntimeError as error:
-            if type(error).__name__ == "OutOfMemoryError" or "allocate memory" in str(error):
+            if any(sign in str(error) for sign in _NO_MEMORY):
                 raise MemoryError(str(error)) from error
             raise
 
     def _perform(self, job: Job) -> tuple[Result, Tensors | None]:
         task, site = job.task, self._settings
         if task.HasField("survey") and isinstance(job.plan.input, Connectomes):
-            return Result(
-                atlases=atlases_in(Dataset(site.data, site.selection), job.plan.input, site.min_subjects)
-            ), None
+            return Result(atlases=atlases_in(usable_dataset(site), job.plan.input, site.min_subjects)), None
         if not self._cohort or job.run_id != self._run_id:
             self._cohort, self._arm, self._run_id = frozen_cohort(site, job, self._threads), None, job.run_id
         if task.HasField("prepare"):
@@ -74,7 +74,7 @@ class Site:
             self._arm = ArmAtSite(job, self._cohort, site)
         match task.WhichOneof("kind"):
             case "initialise":
-                return Result(), self._arm.initialise(job)
+                return self._arm.initialise(job)
             case "train" if job.model:
                 return self._arm.train(job, job.model)
             case "validate" if job.model:

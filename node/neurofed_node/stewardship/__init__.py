@@ -1,0 +1,1 @@
+"""How a site stays in charge: its policy, its approvals, and its records of what it has given away."""
