@@ -62,7 +62,7 @@ def _check_before_loading(text: str, path: Path) -> None:
             raise NeuroFedError(f"{path} has more than {MAX_YAML_ALIASES} YAML aliases. Write the values out.")
         if depth > MAX_YAML_DEPTH:
             raise NeuroFedError(
-                f"{path} is not valid YAML: it is over {MAX_YAML_DEPTH} levels deep. Check its brackets."
+                f"{path} is not valid YAML: it is over {MAX_YAML_DEPTH} levels deep. Check brackets."
             )
         if isinstance(event, yaml.ScalarEvent) and re.search("[\0\ud800-\udfff]", event.value):
             raise NeuroFedError(f"{path}: an escape in {event.value!a:.60} stands for no character. Remove it.")
