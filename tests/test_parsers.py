@@ -15,6 +15,7 @@ from neurofed_common.invitation import read_invitation, write_invitation
 from neurofed_common.plan import Plan, load_plan, parse_plan
 from neurofed_common.plan_parts import Input, Training
 from neurofed_common.tensors import Tensors
+from neurofed_common.text import read_yaml
 from neurofed_common.transfer import DigestError, Spool
 from neurofed_common.v1.tensors_pb2 import Manifest
 from support import fuzzer
@@ -132,3 +133,11 @@ def test_yaml_that_would_hang_or_crash_its_reader_is_refused(text, words, tmp_pa
     (tmp_path / "plan.yaml").write_text(text)
     with pytest.raises(NeuroFedError, match=words):
         load_plan(tmp_path / "plan.yaml")
+
+
+@pytest.mark.parametrize("blank", ["", "~", "null"])
+def test_a_blank_value_is_not_given_or_else_an_error(blank, tmp_path):
+    (path := tmp_path / "file.yaml").write_text(f"a: ''\nb:\n  c: {blank}\n\n  d: 1\n")
+    assert read_yaml(path) == {"a": "", "b": {"d": "1"}}
+    with pytest.raises(NeuroFedError, match=r"line 3 .* has no value"):
+        read_yaml(path, blanks=False)

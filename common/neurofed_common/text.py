@@ -36,6 +36,10 @@ def read_text(path: Path, max_bytes: int) -> str:
 class _Loader(yaml.BaseLoader):
     """Reads every scalar as text, so that the schema decides its type: a site called `no` or `007` stays so."""
 
+    def is_blank(self, value: yaml.Node) -> bool:
+        """A key with nothing after it, or with `null`, counts as not given."""
+        return isinstance(value, yaml.ScalarNode) and not value.style and value.value in ("", "~", "null")
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
         for key, _ in node.value:
@@ -44,13 +48,15 @@ class _Loader(yaml.BaseLoader):
             if key.value in seen:
                 raise yaml.MarkedYAMLError(problem=f'"{key.value}" is given twice', problem_mark=key.start_mark)
             seen.add(key.value)
-        # A key with nothing after it, or with `null`, counts as not given.
-        node.value = [
-            (key, value)
-            for key, value in node.value
-            if not (isinstance(value, yaml.ScalarNode) and not value.style and value.value in ("", "~", "null"))
-        ]
+        node.value = [(key, value) for key, value in node.value if not self.is_blank(value)]
         return super().construct_mapping(node, deep)
+
+
+class _StrictLoader(_Loader):
+    def is_blank(self, value: yaml.Node) -> bool:
+        if super().is_blank(value):
+            raise yaml.MarkedYAMLError(problem="a key has no value", problem_mark=value.start_mark)
+        return False
 
 
 def _check_before_loading(text: str, path: Path) -> None:
@@ -61,9 +67,7 @@ def _check_before_loading(text: str, path: Path) -> None:
         if aliases > MAX_YAML_ALIASES:
             raise NeuroFedError(f"{path} has more than {MAX_YAML_ALIASES} YAML aliases. Write the values out.")
         if depth > MAX_YAML_DEPTH:
-            raise NeuroFedError(
-                f"{path} is not valid YAML: it is over {MAX_YAML_DEPTH} levels deep. Check brackets."
-            )
+            raise NeuroFedError(f"{path} is not valid YAML: it is over {MAX_YAML_DEPTH} levels deep. Check brackets.")
         if isinstance(event, yaml.ScalarEvent) and re.search("[\0\ud800-\udfff]", event.value):
             raise NeuroFedError(f"{path}: an escape in {event.value!a:.60} stands for no character. Remove it.")
 
@@ -75,13 +79,13 @@ def _values(content: Any) -> Iterator[Any]:
             yield from _values(part)
 
 
-def read_yaml(path: Path) -> Mapping[str, Any]:
-    """A YAML file of `key: value` lines, with every scalar as text."""
+def read_yaml(path: Path, *, blanks: bool = True) -> Mapping[str, Any]:
+    """A YAML file of `key: value` lines, with every scalar as text. Without `blanks`, a key must have a value."""
     # No-break spaces come with text that is pasted from a web page.
     text = read_text(path, MAX_YAML_BYTES).replace("\N{NO-BREAK SPACE}", " ").expandtabs(4)
     try:
         _check_before_loading(text, path)
-        content = yaml.load(text, _Loader)
+        content = yaml.load(text, _Loader if blanks else _StrictLoader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise NeuroFedError(f"{path}{line} is not valid YAML: {error.problem}. Correct that line.") from None
