@@ -20,8 +20,9 @@ from contextlib import ExitStack, closing, suppress
 from pathlib import Path, PurePosixPath
 from typing import IO, NamedTuple
 
+from neurofed_common.audit import AuditLog
 from neurofed_common.errors import NeuroFedError, require_format
-from neurofed_common.files import make_folder, replacing
+from neurofed_common.files import make_folder, replacing, taking_turns
 from neurofed_coordinator.server import STATE_FORMAT
 
 FORMAT = 1
@@ -77,8 +78,10 @@ def _snapshot(state: Path, stack: ExitStack) -> list[_Held]:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     held, copy = [], Path(stack.enter_context(tempfile.TemporaryDirectory()), _DATABASE)
     with closing(sqlite3.connect(state / _DATABASE)) as reader:
-        with closing(sqlite3.connect(state / _DATABASE, timeout=_LOCK_SECONDS)) as writer:
+        with closing(sqlite3.connect(state / _DATABASE, timeout=_LOCK_SECONDS)) as writer, ExitStack() as audit:
             writer.execute("BEGIN IMMEDIATE")
+            if (log := AuditLog(state).path).exists():  # so that its head matches its last line
+                audit.enter_context(taking_turns(log))
             reader.execute("BEGIN")
             reader.execute("SELECT count(*) FROM sqlite_master").fetchall()  # a transaction begins at its first read
             for path in _lasting_files(state, _NOT_COPIED):
