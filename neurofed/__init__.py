@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from neurofed.checking import check
     from neurofed.control import cancel, fetch, invite, login, revoke, run, runs, sites, submit, watch
     from neurofed.demonstration import demo, demo_sites
+    from neurofed.diagnosis.command import doctor
     from neurofed.flightcase import from_flightcase
     from neurofed.importing import extract, import_connectomes
     from neurofed.local_federation import local
@@ -36,6 +37,7 @@ __all__ = [
     "coordinator",
     "demo",
     "demo_sites",
+    "doctor",
     "extract",
     "fetch",
     "from_flightcase",
@@ -68,6 +70,7 @@ _HOMES = {
     "coordinator": "neurofed.servers",
     "demo": "neurofed.demonstration",
     "demo_sites": "neurofed.demonstration",
+    "doctor": "neurofed.diagnosis.command",
     "extract": "neurofed.importing",
     "import_connectomes": "neurofed.importing",
     "from_flightcase": "neurofed.flightcase",

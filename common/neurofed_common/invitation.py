@@ -44,13 +44,21 @@ def _is_sound(invitee: Credential) -> bool:
     return invitee.identity.role is Role.INVITEE and invitee.parsed.public_key() == load_key(invitee.key).public_key()
 
 
-def read_invitation(source: str | Path, role: Role) -> Credential:
-    """The invitee's credential, from the invitation itself or from a file that holds it."""
+def _text(source: str | Path) -> str:
     if is_missing_file(source):
         raise NeuroFedError(f"There is no file {source}. Give the invitation, or the path of a file that holds it.")
     text = read_text(Path(source), _MAX_BYTES) if _is_path(source) else str(source)
     # Mail programs wrap and quote long lines.
-    text = re.sub(r"""[\s>"']""", "", text)
+    return re.sub(r"""[\s>"']""", "", text)
+
+
+def invited_role(source: str | Path) -> Role:
+    return Role.RESEARCHER if _text(source).startswith(PREFIXES[Role.RESEARCHER]) else Role.SITE
+
+
+def read_invitation(source: str | Path, role: Role) -> Credential:
+    """The invitee's credential, from the invitation itself or from a file that holds it."""
+    text = _text(source)
     if not text.startswith(PREFIXES[role]):
         if text.startswith(PREFIXES[Role.SITE]):
             raise NeuroFedError("This invitation is for a site. Give it to `neurofed node --invite`.")

@@ -32,7 +32,7 @@ for panel, commands in {
         federation.revoke,
     ),
     "Train across it": (training.run, training.runs, training.watch, training.fetch, training.cancel),
-    "Look after it": (upkeep.backup, upkeep.restore),
+    "Look after it": (upkeep.doctor, upkeep.backup, upkeep.restore),
 }.items():
     for command in commands:
         app.command(cls=ConfigurableCommand, rich_help_panel=panel)(command)
