@@ -15,6 +15,7 @@ import pytest
 
 import neurofed
 from neurofed import NeuroFedError
+from neurofed_common.audit import AuditLog
 from neurofed_common.weights import load_weights
 from neurofed_coordinator import backup
 from neurofed_coordinator.run_store import RunStore
@@ -27,25 +28,27 @@ def files(folder):
 
 
 def test_a_run_that_is_restored_elsewhere_ends_with_the_same_weights(federation, tmp_path):
-    federation.start_scripted("a", scans=10, adds=1)
+    federation.start_scripted("a", scans=10, adds=1, seconds=0.1)
     federation.start_scripted("b", scans=30, adds=3, faulty=True)
-    recipe = plan(rounds=5, sites=["a", "b"])
+    recipe = plan(rounds=12, sites=["a", "b"])
     neurofed.run(recipe, out=tmp_path / "calm", state=federation.state, progress=False)
     run = neurofed.submit(recipe | {"name": "stall"}, state=federation.state)
     wait_for(lambda: "train 2" in federation.tasks_done("b", "stall"))
 
     command = [*NEUROFED, "backup", "--state", federation.state, "--out", "-"]
     archive = subprocess.run(command, capture_output=True, check=True, env=ENVIRONMENT).stdout
-    federation.kill("coordinator")
     (federation.folder / "b" / "go").touch()
+    wait_for(lambda: "train 5" in federation.tasks_done("b", "stall"))  # so the sites must go back
+    federation.kill("coordinator")
     federation.state = tmp_path / "elsewhere"
     subprocess.run([*NEUROFED, "restore", "-", "--state", federation.state], input=archive, check=True, env=ENVIRONMENT)
     federation.start_coordinator()
     result = neurofed.watch(run, out=tmp_path / "restored", state=federation.state, progress=False)
 
-    assert (result.status, result.best_round) == ("completed", 5)
+    assert (result.status, result.best_round) == ("completed", 12)
     digests = [load_weights(tmp_path / out / "model.safetensors").tensors.digest for out in ("calm", "restored")]
     assert digests[0] == digests[1]
+    assert list(AuditLog(federation.state).read())[-1]["run"] == run
 
 
 def test_a_backup_holds_the_checkpoint_that_its_database_names_while_rounds_commit(scripted, tmp_path, monkeypatch):
