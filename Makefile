@@ -5,7 +5,7 @@ BUILD_OPTIONS ?=
 BIN := .venv/bin
 export NEUROFED_VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' pyproject.toml)
 
-.PHONY: install demo test test-deploy lint format generate images up down manifests bench-round bench-train bench-preprocess
+.PHONY: install demo test chaos test-deploy lint format generate images up down manifests bench-round bench-train bench-preprocess
 
 install: .venv/.installed
 
@@ -19,6 +19,9 @@ demo: install
 
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+chaos: install
+	folder=$$(mktemp -d) && PYTHONPATH=tests $(BIN)/python -m support.chaos $$folder/chaos $(CHAOS_OPTIONS) && rm -r $$folder
 
 test-deploy: install
 	tests/deploy/run

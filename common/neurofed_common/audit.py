@@ -8,7 +8,7 @@ import json
 import os
 from collections.abc import Iterator
 from datetime import UTC, datetime
-from io import BufferedRandom
+from io import BufferedRandom, BytesIO
 from pathlib import Path
 from typing import Any
 
@@ -74,7 +74,7 @@ class AuditLog:
         """Each entry with its `digest`. Raises TamperedError where the chain breaks."""
         noted, previous = self._noted_head(), ""  # first, since a running party may add lines meanwhile
         seen_head, number = False, 0
-        with self.path.open("rb") as file:
+        with self.path.open("rb") if self.path.exists() else BytesIO() as file:
             for number, line in enumerate(file, start=1):
                 if not line.endswith(b"\n"):
                     break

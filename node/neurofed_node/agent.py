@@ -13,7 +13,7 @@ from neurofed_common.identity import Credential, fingerprint
 from neurofed_common.v1 import node_pb2 as pb
 from neurofed_node.connection import Backoff, Connection, unless_stopping
 from neurofed_node.participation import Participation
-from neurofed_node.settings import SiteSettings
+from neurofed_node.settings import CREDENTIAL_FILE, SiteSettings
 from neurofed_node.stewardship.steward import Steward
 from neurofed_node.vitals import Vitals
 from neurofed_node.worker.handle import Worker
@@ -21,7 +21,6 @@ from neurofed_node.workspace import Workspace
 
 log = logging.getLogger(__name__)
 
-CREDENTIAL_FILE = "credential.json"
 _HEARTBEAT_SECONDS = 1.0
 _FINAL_CODES = (grpc.StatusCode.PERMISSION_DENIED, grpc.StatusCode.FAILED_PRECONDITION)
 # Once may be this node's own old connection, arriving late. So many in a minute are a second node.

@@ -10,9 +10,9 @@ from neurofed_common.files import state_folder, write_private
 from neurofed_common.identity import Role
 from neurofed_common.invitation import is_missing_file
 from neurofed_common.monitoring import monitoring
-from neurofed_node.agent import CREDENTIAL_FILE, Agent
+from neurofed_node.agent import Agent
 from neurofed_node.metrics import NodeMetrics
-from neurofed_node.settings import SETTINGS_FILE, SiteSettings
+from neurofed_node.settings import CREDENTIAL_FILE, SETTINGS_FILE, SiteSettings
 
 STATE_FORMAT = 2
 SITE_PERFORMER = "neurofed_node.worker.site:Site"

@@ -11,6 +11,7 @@ from neurofed_common.errors import NeuroFedError, SiteError
 from neurofed_common.logs import LogFormat
 from neurofed_common.v1.task_pb2 import FAILURE_LABEL_NOT_OFFERED
 
+CREDENTIAL_FILE = "credential.json"
 SETTINGS_FILE = "settings.json"  # in the state folder, as of the node's last start
 
 
@@ -44,6 +45,11 @@ class SiteSettings(BaseModel, frozen=True):
     def store(self) -> Path:
         """Where raw scans go once they are preprocessed."""
         return self.preprocessed or self.state / "preprocessed"
+
+    @property
+    def scan_root(self) -> Path:
+        derivative = self.selection.get("derivative")
+        return self.data / "derivatives" / derivative if derivative else self.data
 
     def report_folder(self, run_id: str) -> Path:
         return (self.reports or self.state / "reports") / re.sub(r"[^\w-]", "_", run_id)[:100]

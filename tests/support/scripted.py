@@ -49,6 +49,8 @@ class ScriptedSite:
         number = getattr(getattr(job.task, kind), "round", 0)
         with (self.folder / "done.txt").open("a") as done:
             done.write(f"{job.plan.name} {kind} {number}\n")
+        while self.script.get("holds") == f"{kind} {number}" and not (self.folder / "go").exists():
+            time.sleep(0.02)
         count = {"people": scans, "scans": scans}
         if kind == "prepare":
             return Result(cohort=cohort(job.plan, count)), None

@@ -61,6 +61,10 @@ def split(
     return {person: record.people[person] for person in people}
 
 
+def recorded_people(path: Path) -> list[str]:
+    return list(_Record.model_validate_json(path.read_bytes()).people) if path.exists() else []
+
+
 def forget(path: Path, people: Collection[str]) -> None:
     if path.exists():
         record = _Record.model_validate_json(path.read_bytes())

@@ -88,14 +88,15 @@ class Approvals:
     def require(self, request: Request, run: str) -> None:
         """Return only if the steward has approved this."""
         case = self._read(self._file(request)) if self._file(request).exists() else None
-        if not case or (case.decision == "waiting" and case.run != run):
-            case = Case(request=request, run=run, asked_at=datetime.now(UTC))
-            write_private(self._file(request), case.model_dump_json().encode())
+        if not case or case.run != run:
+            decision = case.decision if case else "waiting"
+            self.save(case := Case(request=request, run=run, asked_at=datetime.now(UTC), decision=decision))
         _require_approved(case)
 
-    def require_none_waits(self, run: str) -> None:
+    def require_all_of(self, run: str) -> None:
+        """The steward may also decline, in mid-run, what was approved."""
         for case in self.cases():
-            if (case.run, case.decision) == (run, "waiting"):
+            if case.run == run:
                 _require_approved(case)
 
     def forget_waiting_but(self, run: str) -> None:
@@ -103,8 +104,7 @@ class Approvals:
             if case.decision == "waiting" and case.run != run:
                 self._file(case.request).unlink(missing_ok=True)
 
-    def decide(self, digest: str, decision: Decision) -> Case:
-        """An earlier decision can be changed."""
+    def find(self, digest: str) -> Case:
         start = digest.strip().lower()
         found = [case for case in self.cases() if len(start) >= 8 and case.request.digest.startswith(start)]
         if len(found) != 1:
@@ -112,9 +112,10 @@ class Approvals:
                 f"No plan here has the digest {digest!r}. `neurofed approve` lists those that wait. "
                 "Give eight or more of its characters."
             )
-        case = found[0].model_copy(update={"decision": decision})
+        return found[0]
+
+    def save(self, case: Case) -> None:
         write_private(self._file(case.request), case.model_dump_json().encode())
-        return case
 
 
 def _require_approved(case: Case) -> None:

@@ -56,7 +56,7 @@ class Steward:
             policy.require_small_enough(Layout.from_manifest(assignment.model).nbytes)
         self._require_nobody_withdrawn(folder)
         if not self._site.unattended:
-            self.approvals.require_none_waits(order.run_id)
+            self.approvals.require_all_of(order.run_id)
             if (request := Request.of(assignment, plan)).code or policy.approve == "always":
                 self.approvals.require(request, order.run_id)
         return policy
