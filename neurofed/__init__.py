@@ -9,6 +9,7 @@ os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 
 if TYPE_CHECKING:
     from neurofed import atlas
+    from neurofed.auditing import audit
     from neurofed.backups import backup, restore
     from neurofed.checking import check
     from neurofed.control import cancel, fetch, invite, login, revoke, run, runs, sites, submit, watch
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from neurofed.preprocessing import preprocess
     from neurofed.results import RunResult
     from neurofed.servers import coordinator, node
+    from neurofed.stewarding import approve, pause, resume, withdraw
     from neurofed_common.errors import NeuroFedError
     from neurofed_common.plan import Plan
 
@@ -30,7 +32,9 @@ __all__ = [
     "NeuroFedError",
     "Plan",
     "RunResult",
+    "approve",
     "atlas",
+    "audit",
     "backup",
     "cancel",
     "check",
@@ -49,15 +53,18 @@ __all__ = [
     "match_experiment",
     "match_sweep",
     "node",
+    "pause",
     "predict",
     "preprocess",
     "restore",
+    "resume",
     "revoke",
     "run",
     "runs",
     "sites",
     "submit",
     "watch",
+    "withdraw",
 ]
 
 # Imported on first use, so that a coordinator never loads torch, and `--help` loads next to nothing.
@@ -65,6 +72,8 @@ _HOMES = {
     "NeuroFedError": "neurofed_common.errors",
     "Plan": "neurofed_common.plan",
     "RunResult": "neurofed.results",
+    "audit": "neurofed.auditing",
+    **dict.fromkeys(("approve", "pause", "resume", "withdraw"), "neurofed.stewarding"),
     "backup": "neurofed.backups",
     "check": "neurofed.checking",
     "coordinator": "neurofed.servers",

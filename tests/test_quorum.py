@@ -159,10 +159,10 @@ def test_a_full_disk_at_the_coordinator_or_a_site_holds_the_run_and_loses_nothin
         for one in (parent := psutil.Process(process.pid), *parent.children()):
             one.rlimit(psutil.RLIMIT_FSIZE, (most, psutil.RLIM_INFINITY))
 
-    for party in ("coordinator", "b"):
-        limit(federation.processes[party], 10**6)
+    limit(federation.processes["b"], 10**6)
     (federation.folder / "b" / "go").touch()
     assert "cannot read or write its state folder" in until_trouble(federation, stalled, "b")
+    limit(federation.processes["coordinator"], 10**6)
     limit(federation.processes["b"], psutil.RLIM_INFINITY)
     assert "check the disk" in until_news(federation, stalled, lambda news: news.trouble).trouble
     limit(federation.processes["coordinator"], psutil.RLIM_INFINITY)

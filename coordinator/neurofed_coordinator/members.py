@@ -107,15 +107,19 @@ class Members:
         log.info('Invited "%s" as a %s.', member.name, member.role)
         return write_invitation(invitee, member.role)
 
+    def has_used_invitation(self, name: str) -> bool:
+        return bool(self._members[name].certificate and not self._members[name].rekeying)
+
     def enrol(self, name: str, certificate_request: bytes) -> x509.Certificate:
         member, key = self._members[name], _requested_key(certificate_request)
-        if member.certificate and not member.rekeying and member.certificate.public_key() != key:
+        used = member.certificate if self.has_used_invitation(name) else None
+        if used and used.public_key() != key:
             raise DeniedError(
                 f'The invitation for "{name}" has been used. Use the state folder or login that it was used with, '
                 "or ask the federation's owner for a new invitation."
             )
-        if member.certificate and not member.rekeying and member.certificate.not_valid_after_utc > datetime.now(UTC):
-            return member.certificate
+        if used and used.not_valid_after_utc > datetime.now(UTC):
+            return used
         log.info('"%s" enrolled as a %s.', name, member.role)
         return self._certify("enrolled", replace(member, rekeying=False), key)
 

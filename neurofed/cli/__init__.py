@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from neurofed.cli import atlas, data, federation, matching, training, upkeep
+from neurofed.cli import atlas, data, federation, matching, stewarding, training, upkeep
 from neurofed.cli.options import ConfigurableCommand
 from neurofed_common.errors import NeuroFedError
 
@@ -32,6 +32,13 @@ for panel, commands in {
         federation.revoke,
     ),
     "Train across it": (training.run, training.runs, training.watch, training.fetch, training.cancel),
+    "Stay in charge of a site": (
+        stewarding.approve,
+        stewarding.pause,
+        stewarding.resume,
+        stewarding.withdraw,
+        stewarding.audit,
+    ),
     "Look after it": (upkeep.doctor, upkeep.backup, upkeep.restore),
 }.items():
     for command in commands:

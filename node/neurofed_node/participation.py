@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from contextlib import suppress
 
 import grpc
@@ -46,6 +47,7 @@ class Participation:
         self._fresh_order = asyncio.Event()
         self._latest: pb.DeliverRequest | None = None  # known to be intact, so it need not be read and hashed again
         self._complaint = ""
+        self._setback, self._setback_ends, self._patience = pb.DeliverRequest(), 0.0, Backoff(2, 60)
 
     def hear(self, order: pb.AttendResponse) -> None:
         self._order = order
@@ -61,7 +63,7 @@ class Participation:
 
     async def work(self) -> None:
         """Until cancelled. If this ended, the run would wait for ever."""
-        quick, slow, wait = Backoff(0.1, 2), Backoff(2, 60), None
+        backoff, wait = Backoff(0.1, 2), None
         while True:
             with suppress(TimeoutError):
                 async with asyncio.timeout(wait):
@@ -69,22 +71,21 @@ class Participation:
             self._fresh_order.clear()
             self._in_hand = self._order
             try:
-                open_with = await self._attempt(self._order) if self._order.HasField("assignment") else None
-                wait = None if open_with is None else (slow if open_with in _COSTLY else quick).seconds()
+                settled = not self._order.HasField("assignment") or await self._attempt(self._order)
+                wait = None if settled else backoff.seconds()
             except (Exception, asyncio.CancelledError) as error:
                 unless_stopping()
                 usual = isinstance(error, grpc.RpcError | asyncio.CancelledError | SupersededError)
                 log.log(logging.DEBUG if usual else logging.WARNING, "A transfer broke off: %s", error)
                 self._vitals.gauges.retries += 1
-                wait = quick.seconds()
+                wait = backoff.seconds()
             finally:
                 self._vitals.begin(pb.ACTIVITY_IDLE)
             if wait is None:
-                quick.reset()
-                slow.reset()
+                backoff.reset()
 
-    async def _attempt(self, order: pb.AttendResponse) -> task_pb2.Failure.ValueType | None:
-        """None once the step is settled, and otherwise what was in the way."""
+    async def _attempt(self, order: pb.AttendResponse) -> bool:
+        """Whether the step is settled."""
         assignment, update = order.assignment, None
         try:
             answer, update = await self._answer(order)
@@ -100,8 +101,7 @@ class Participation:
             head = self._steward.record(order.run_id, assignment, answer)
         signed = pb.DeliverRequest(audit_head=head)
         signed.MergeFrom(answer)
-        settled = await self._courier.deliver(signed, update.payload if update else None, lambda: self._steward.paused)
-        return None if settled else answer.result.failure
+        return await self._courier.deliver(signed, update.payload if update else None, lambda: self._steward.paused)
 
     async def _answer(self, order: pb.AttendResponse) -> tuple[pb.DeliverRequest, Tensors | None]:
         assignment, workspace, first = order.assignment, self._workspace, _unmasked(order)
@@ -131,10 +131,18 @@ class Participation:
         return pb.DeliverRequest(step_id=assignment.step_id, result=result), None
 
     async def _perform(self, order: pb.AttendResponse) -> pb.DeliverRequest:
+        """After a fault of the machine, it is left alone for a while, however often the step is asked for."""
         assignment, self._latest = order.assignment, None
+        if assignment.step_id == self._setback.step_id and time.monotonic() < self._setback_ends:
+            return self._setback
         if assignment.task.HasField("train"):
             self._workspace.begin_round(assignment)
         if assignment.HasField("model"):
             await self._courier.download(assignment, lambda: not self._is_superseded())
         self._vitals.begin(_ACTIVITIES.get(assignment.task.WhichOneof("kind") or "", pb.ACTIVITY_PREPARING))
-        return await self._worker.perform(order, self._workspace)
+        answer = await self._worker.perform(order, self._workspace)
+        if answer.result.failure in _COSTLY:
+            self._setback, self._setback_ends = answer, time.monotonic() + self._patience.seconds()
+        else:
+            self._patience.reset()
+        return answer

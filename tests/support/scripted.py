@@ -65,7 +65,7 @@ class ScriptedSite:
                 time.sleep(0.02)
             weights["weight"] += 0 if job.plan.name == "leap" else self.script["adds"]
             weights["wide"] += self.script["adds"]
-            weights["batches"] += self.script["adds"]
+            weights["batches"] += round(self.script["adds"])
             result = Result(training={"scans": scans, "error": 1})
             if job.plan.training.resamples:
                 result.scores.labels.add(count=count, error=self.script["adds"] * (1 if scans == 10 else 1 / number))

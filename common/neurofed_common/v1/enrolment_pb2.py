@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bneurofed/v1/enrolment.proto\x12\x0bneurofed.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"+\n\x0c\x45nrolRequest\x12\x1b\n\x13\x63\x65rtificate_request\x18\x01 \x01(\x0c\"$\n\rEnrolResponse\x12\x13\n\x0b\x63\x65rtificate\x18\x01 \x01(\x0c\"\x0e\n\x0cRenewRequest\"$\n\rRenewResponse\x12\x13\n\x0b\x63\x65rtificate\x18\x01 \x01(\x0c\"\x0e\n\x0cGreetRequest\"9\n\rGreetResponse\x12(\n\x04time\x18\x01 \x01(\x0b\x32\x1a.google.protobuf.Timestamp2\xd2\x01\n\x10\x45nrolmentService\x12>\n\x05\x45nrol\x12\x19.neurofed.v1.EnrolRequest\x1a\x1a.neurofed.v1.EnrolResponse\x12>\n\x05Renew\x12\x19.neurofed.v1.RenewRequest\x1a\x1a.neurofed.v1.RenewResponse\x12>\n\x05Greet\x12\x19.neurofed.v1.GreetRequest\x1a\x1a.neurofed.v1.GreetResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bneurofed/v1/enrolment.proto\x12\x0bneurofed.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"+\n\x0c\x45nrolRequest\x12\x1b\n\x13\x63\x65rtificate_request\x18\x01 \x01(\x0c\"$\n\rEnrolResponse\x12\x13\n\x0b\x63\x65rtificate\x18\x01 \x01(\x0c\"\x0e\n\x0cRenewRequest\"$\n\rRenewResponse\x12\x13\n\x0b\x63\x65rtificate\x18\x01 \x01(\x0c\"\x0e\n\x0cGreetRequest\"R\n\rGreetResponse\x12(\n\x04time\x18\x01 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x17\n\x0finvitation_used\x18\x02 \x01(\x08\x32\xd2\x01\n\x10\x45nrolmentService\x12>\n\x05\x45nrol\x12\x19.neurofed.v1.EnrolRequest\x1a\x1a.neurofed.v1.EnrolResponse\x12>\n\x05Renew\x12\x19.neurofed.v1.RenewRequest\x1a\x1a.neurofed.v1.RenewResponse\x12>\n\x05Greet\x12\x19.neurofed.v1.GreetRequest\x1a\x1a.neurofed.v1.GreetResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -43,7 +43,7 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GREETREQUEST']._serialized_start=214
   _globals['_GREETREQUEST']._serialized_end=228
   _globals['_GREETRESPONSE']._serialized_start=230
-  _globals['_GREETRESPONSE']._serialized_end=287
-  _globals['_ENROLMENTSERVICE']._serialized_start=290
-  _globals['_ENROLMENTSERVICE']._serialized_end=500
+  _globals['_GREETRESPONSE']._serialized_end=312
+  _globals['_ENROLMENTSERVICE']._serialized_start=315
+  _globals['_ENROLMENTSERVICE']._serialized_end=525
 # @@protoc_insertion_point(module_scope)

@@ -112,6 +112,9 @@ class GreetResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     TIME_FIELD_NUMBER: _builtins.int
+    INVITATION_USED_FIELD_NUMBER: _builtins.int
+    invitation_used: _builtins.bool
+    """The caller is an invitee, and a key has been certified for its invitation."""
     @_builtins.property
     def time(self) -> _timestamp_pb2.Timestamp:
         """By the coordinator's clock."""
@@ -120,10 +123,11 @@ class GreetResponse(_message.Message):
         self,
         *,
         time: _timestamp_pb2.Timestamp | None = ...,
+        invitation_used: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["time", b"time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["time", b"time"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["invitation_used", b"invitation_used", "time", b"time"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -2,7 +2,7 @@
 
 from datetime import UTC, datetime
 
-from neurofed_common.identity import certificate_pem
+from neurofed_common.identity import Role, certificate_pem
 from neurofed_common.v1 import enrolment_pb2 as pb
 from neurofed_common.v1.enrolment_pb2_grpc import EnrolmentServiceServicer
 from neurofed_coordinator.members import Members
@@ -23,6 +23,7 @@ class EnrolmentService(EnrolmentServiceServicer):
         return pb.RenewResponse(certificate=certificate_pem(self._members.renew(caller(context).name)).encode())
 
     async def Greet(self, request: pb.GreetRequest, context: Context) -> pb.GreetResponse:
-        response = pb.GreetResponse()
+        name, role = caller(context)
+        response = pb.GreetResponse(invitation_used=role is Role.INVITEE and self._members.has_used_invitation(name))
         response.time.FromDatetime(datetime.now(UTC))
         return response

@@ -53,7 +53,7 @@ class Policy(Section):
     @classmethod
     def load(cls, path: Path | None) -> Self:
         try:
-            return cls.model_validate(read_yaml(path)) if path else cls()
+            return cls.model_validate(read_yaml(path, blanks=False)) if path else cls()
         except ValidationError as error:
             message = f"{path} is not valid:{describe_problems(error)}"
         except NeuroFedError as error:

@@ -15,6 +15,7 @@ from neurofed_common.v1.node_pb2 import AttendResponse, DeliverRequest, Heartbea
 from neurofed_common.v1.task_pb2 import FAILURE_OUT_OF_MEMORY, FAILURE_WORKER_CRASHED
 from neurofed_node.settings import SiteSettings
 from neurofed_node.worker.frames import HEADER, KINDS, frame
+from neurofed_node.worker.job import failed
 from neurofed_node.workspace import Workspace
 
 log = logging.getLogger(__name__)
@@ -100,8 +101,9 @@ class Worker:
                 workspace.halve()
                 log.warning("Memory ran out. Each batch now goes through in %d parts.", 2**workspace.halvings)
             else:
-                raise SiteError(FAILURE_OUT_OF_MEMORY, "Memory ran out, and the task cannot be made smaller.")
-        raise SiteError(FAILURE_WORKER_CRASHED, f"The worker ended {ATTEMPTS} times on one task.")
+                error = SiteError(FAILURE_OUT_OF_MEMORY, "Memory ran out, and the task cannot be made smaller.")
+                return failed(assignment.step_id, error)
+        return failed(assignment.step_id, SiteError(FAILURE_WORKER_CRASHED, f"The worker ended {ATTEMPTS} times."))
 
     async def _read(self, process: Process, answers: asyncio.Queue[DeliverRequest | None]) -> None:
         assert process.stdout
