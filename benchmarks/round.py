@@ -23,9 +23,11 @@ import numpy as np
 
 import neurofed
 from neurofed_common.identity import OWNER_FILE
+from neurofed_common.plan import parse_plan
 
 PARTIES = Path(__file__).parent / "parties"
 WARMUP_ROUNDS = 2
+PLAN = {"name": "speed", "input": {"modality": "T1w"}, "label": "age", "model": "densenet121"}
 ENVIRONMENT = os.environ | {
     "PYTHONPATH": str(PARTIES),
     "FLWR_TELEMETRY_ENABLED": "0",
@@ -39,9 +41,9 @@ def write_weights(path):
     """Every tensor differs from every other, since Flower sends equal ones once."""
     from neurofed_node.models import build_network
 
-    rng, state = np.random.default_rng(0), build_network("densenet121").state_dict()
+    rng, state = np.random.default_rng(0), build_network(parse_plan(PLAN)).state_dict()
     arrays = {
-        name: rng.standard_normal(tensor.shape, np.float32) if tensor.is_floating_point() else np.array(index)
+        name: rng.random(tensor.shape, np.float32) if tensor.is_floating_point() else np.array(index)
         for index, (name, tensor) in enumerate(state.items())
     }
     np.savez(path, **arrays)
@@ -58,7 +60,7 @@ def peak_mb(process):
     return int(status["VmHWM"].split()[0]) * 1024 / 1e6
 
 
-def neurofed_side(folder, weights, sites, rounds):
+def neurofed_side(folder, weights, sites, rounds, masked=False):
     state, names = folder / "coordinator", [f"site-{index}" for index in range(sites)]
     with ExitStack() as stack:
         options = f"--state={state}", "--listen=127.0.0.1:0", "--metrics=off"
@@ -74,8 +76,8 @@ def neurofed_side(folder, weights, sites, rounds):
                 folder / name,
                 neurofed.invite(name, state=state),
             )
-        plan = {"name": "speed", "input": {"modality": "T1w"}, "label": "age", "model": "densenet121"}
-        plan |= {"rounds": rounds, "sites": names, "training": {"patience": rounds}}
+        plan = PLAN | {"rounds": rounds, "sites": names, "training": {"patience": rounds}}
+        plan["privacy"] = {"secure_aggregation": masked}
         result = neurofed.run(plan, out=folder / "run", state=state, progress=False)
         assert result.traffic.bytes_down > 45e6 * sites * rounds
         with (folder / "run" / "history.csv").open() as file:
@@ -107,8 +109,11 @@ def main():
     parser.add_argument("--sites", type=int, nargs="+", default=[3, 10])
     parser.add_argument("--rounds", type=int, default=10)
     parser.add_argument("--repeats", type=int, default=2)
+    parser.add_argument("--masked", action="store_true", help="also with secure aggregation")
     options = parser.parse_args()
     sides = {"neurofed": neurofed_side}
+    if options.masked:
+        sides["masked"] = lambda *arguments: neurofed_side(*arguments, masked=True)
     if options.flower_python:
         sides["flower"] = lambda *arguments: flower_side(*arguments, options.flower_python)
 

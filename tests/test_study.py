@@ -2,6 +2,7 @@
 
 import csv
 import json
+from functools import partial
 
 import numpy as np
 import pytest
@@ -16,7 +17,7 @@ from neurofed_common.plan import load_plan
 from neurofed_common.weights import load_weights
 from neurofed_node.models.sfcn import sfcn
 from support.datasets import plan, write_site
-from support.federation import ENVIRONMENT, Federation, cli
+from support.federation import ENVIRONMENT, Federation, cli, wait_for
 
 PLUGIN = """
 from torch import nn
@@ -131,7 +132,11 @@ def test_a_pickle_that_would_run_code_is_refused(tmp_path):
 
 def test_a_plugin_learns_classes_and_a_number_with_gaps_together(live, tmp_path):
     keys = {"label": ["group", "score"], "classes": {"group": ["young|y", "old|o"]}, "rounds": 30}
-    result = live.train(tmp_path, model="plugin:lab", training={"learning_rate": 0.01, "augment": False}, **keys)
+    keys |= {"model": "plugin:lab", "training": {"learning_rate": 0.01, "augment": False}}
+    run = neurofed.submit(plan(**keys), state=live.state)
+    for state in (live.folder / site / "state" for site in "ab"):
+        neurofed.approve(wait_for(partial(neurofed.approve, state=state))[0].digest, state=state)
+    result = neurofed.watch(run, out=tmp_path, state=live.state, progress=False)
 
     rows = kept_at(live, "ab", result)
     truth, chances = [row["group"] == "old" for row in rows], [float(row["probability:group:old"]) for row in rows]

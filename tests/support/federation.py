@@ -37,6 +37,8 @@ def wait_for(condition, seconds=120):
 
 
 class Federation:
+    program = NEUROFED  # that runs the coordinator
+
     def __init__(self, folder, *options):
         """`options` are the coordinator's."""
         self.options = options
@@ -67,7 +69,7 @@ class Federation:
     def start_coordinator(self):
         options = "--state", self.state, "--listen", self.address, "--metrics", self.metrics
         (self.state / OWNER_FILE).unlink(missing_ok=True)
-        self.start("coordinator", [*NEUROFED, "coordinator", *options, *self.options])
+        self.start("coordinator", [*self.program, "coordinator", *options, *self.options])
         wait_for(lambda: (self.state / OWNER_FILE).exists() or self.processes["coordinator"].poll() is not None)
         assert self.processes["coordinator"].poll() is None, self.log("coordinator")
 

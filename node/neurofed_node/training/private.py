@@ -22,6 +22,8 @@ from neurofed_node.training.trainer import Trainer
 
 Charge = Callable[[Spending, int], Spending]  # as Budget.charge, for one run
 
+warnings.filterwarnings("ignore", "Full backward hook is firing")  # since the first layer's input needs no gradient
+
 
 def _uniform(count: int) -> Tensor:
     """From the operating system. Whoever could guess a generator's seed could take the noise out again."""
@@ -54,8 +56,7 @@ class PrivateTrainer(Trainer):
         """Of the scans' gradients, each shortened to the plan's `clip`."""
         outputs = self.trained(scans).flatten(1)
         losses = torch.stack([self._loss(outputs[row, None], targets[row, None]) for row in range(len(scans))])
-        with warnings.catch_warnings(action="ignore"):  # that the first layer's input needs no gradient
-            losses.sum().backward(retain_graph=True)
+        losses.sum().backward(retain_graph=True)
         shares = self._clipper.get_clipping_coef()
         self._clipper.zero_grad(set_to_none=True)
         self._clipper.disable_hooks()
