@@ -13,7 +13,7 @@ from neurofed.client import follow
 from neurofed.synthetic.connectomes import SyntheticPeople
 from support import light_node
 from support.datasets import head, image, plan, write_scan
-from support.federation import Federation, wait_for
+from support.federation import Federation
 
 MARK = "MARKED"
 AGES = {site: np.random.default_rng(seed).uniform(20, 80, 70).round(7).tolist() for seed, site in enumerate("abc")}
@@ -37,6 +37,15 @@ def write_marked(root, site):
 
 class Tapped(Federation):
     program = (sys.executable, "-m", "support.tapped")
+
+    def train(self, out, decline=False, **keys):
+        """The stewards decide on whatever waits."""
+        run = neurofed.submit(plan(**keys), state=self.state)
+        for news in follow(run, self.state, None, lambda: None):
+            for state in (self.folder / site.name / "state" for site in news.waiting_for if site.trouble):
+                for waiting in neurofed.approve(state=state):
+                    neurofed.approve(waiting.digest, state=state, decline=decline)
+        return neurofed.watch(run, out=out, state=self.state, progress=False)
 
 
 @pytest.fixture(scope="module")
@@ -131,11 +140,8 @@ def test_a_broken_table_a_broken_disk_a_withdrawal_and_a_declined_plan(tapped, t
     (state / "volumes").unlink()
 
     neurofed.withdraw(f"sub-{MARK}b5", state=state)
-    run = neurofed.submit(plan(**keys), state=tapped.state)
-    next(n for n in follow(run, tapped.state, None, lambda: None) if n.waiting_for and n.waiting_for[0].trouble)
-    neurofed.approve(wait_for(lambda: neurofed.approve(state=state))[0].digest, state=state, decline=True)
     with pytest.raises(neurofed.NeuroFedError, match="declined"):
-        neurofed.watch(run, state=tapped.state, progress=False)
+        tapped.train(tmp_path, decline=True, **keys)
     assert not leaks(tapped)
 
 

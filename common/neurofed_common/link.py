@@ -1,5 +1,6 @@
 """The connection to the coordinator: mutual TLS, always, and the settings that both ends must agree on."""
 
+import os
 import shlex
 from datetime import UTC, datetime
 from typing import Any
@@ -69,6 +70,8 @@ def _channel_arguments(credential: Credential) -> tuple[str, grpc.ChannelCredent
         credential.authority.encode(), credential.key.encode(), credential.certificate.encode()
     )
     proxy = proxy_for(credential)
+    if credential.proxy:
+        os.environ["no_grpc_proxy"] = ""  # noqa: SIM112  Or gRPC would let `no_proxy` overrule it.
     options = [
         *_SHARED_OPTIONS,
         ("grpc.ssl_target_name_override", SERVER_NAME),

@@ -53,4 +53,4 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The certificate of {{ $labels.holder }} ends within 30 days.
-          description: Restart the coordinator to renew its own. Revoke a member, and invite it again.
+          description: A member renews whenever it connects. Once it has expired, it needs `neurofed invite --renew`.

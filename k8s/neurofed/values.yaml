@@ -42,6 +42,7 @@ nodeDefaults:
     volume: {}  # any volume source. It is mounted read-only.
     subPath: ""
   minSubjects: 5
+  policy: {}  # as in docs/stewardship.md, such as {researchers: [ada], secure_aggregation: true}
   extraArgs: []  # such as --missing-values=-9999
   env: []  # such as https_proxy
   gpus: 1  # 0 trains on the CPU

@@ -101,4 +101,4 @@ tests:
           - exp_labels: {severity: warning, holder: a, role: site}
             exp_annotations:
               summary: "The certificate of a ends within 30 days."
-              description: "Restart the coordinator to renew its own. Revoke a member, and invite it again."
+              description: "A member renews whenever it connects. Once it has expired, it needs `neurofed invite --renew`."

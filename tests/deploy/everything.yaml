@@ -16,6 +16,7 @@ nodes:
     labels: [age, sdmt=SDMT_total]
     invitationSecret: gpu-invitation
     data: {volume: {persistentVolumeClaim: {claimName: bids}}, subPath: study}
+    policy: {researchers: [ada], until: 2030-12-31, secure_aggregation: true, epsilon: 8, delta: 1.0e-6}
     runtimeClassName: nvidia
     runAsUser: 1234567890
     supplementalGroups: [1500000001]

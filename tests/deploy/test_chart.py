@@ -10,6 +10,7 @@ import yaml
 
 import neurofed
 from containers import CHART, GATEWAY, HARDENED, NODE_IMAGE, NODE_MODULES, ROOT, VERSION, ask, attempt, get, logs, run
+from neurofed_node.stewardship.policy import Policy
 from support.datasets import plan, write_site
 from support.federation import wait_for
 
@@ -96,14 +97,17 @@ def test_custom_resources_match_their_projects_schemas():
         assert attempt(*command, json.dumps(item | {"spec": {}, "metadata": 7}), cwd=NODE_MODULES).returncode
 
 
-def test_a_node_asks_for_its_gpu_and_only_reads_its_data():
+def test_a_node_asks_for_its_gpu_and_only_reads_its_data(tmp_path):
     objects = render(*EVERYTHING)
     gpu, cpu = (pod_of(objects, f"fed-node-{name}") for name in ("gpu", "cpu"))
 
     assert gpu["containers"][0]["resources"]["limits"]["nvidia.com/gpu"] == 1
     assert "nvidia.com/gpu" not in cpu["containers"][0]["resources"]["limits"]
     assert {"name": "data", "persistentVolumeClaim": {"claimName": "bids", "readOnly": True}} in gpu["volumes"]
-    (dashboards,) = (item["data"] for item in objects if item["kind"] == "ConfigMap")
+    maps = {item["metadata"]["name"]: item["data"] for item in objects if item["kind"] == "ConfigMap"}
+    (tmp_path / "policy.yaml").write_text(maps.pop("fed-node-gpu")["policy.yaml"])
+    assert Policy.load(tmp_path / "policy.yaml").until.year == 2030
+    (dashboards,) = maps.values()
     assert json.loads(dashboards["neurofed-health.json"]) == json.loads((CHART / "dashboards/health.json").read_text())
 
 

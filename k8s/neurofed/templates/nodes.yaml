@@ -19,6 +19,9 @@
             - --invite=/run/secrets/neurofed/invitation
             - --metrics=0.0.0.0:9464
             - --log-format={{ $.Values.logFormat }}
+            {{- if $values.policy }}
+            - --policy=/etc/neurofed/policy.yaml
+            {{- end }}
             {{- range $values.extraArgs }}
             - {{ quote . }}
             {{- end }}
@@ -41,6 +44,9 @@
             - {name: state, mountPath: /state}
             - {name: tmp, mountPath: /tmp}
             - {name: invitation, mountPath: /run/secrets/neurofed, readOnly: true}
+            {{- if $values.policy }}
+            - {name: policy, mountPath: /etc/neurofed, readOnly: true}
+            {{- end }}
             - name: data
               mountPath: /data
               readOnly: true
@@ -53,6 +59,19 @@
             secretName: {{ $values.invitationSecret | quote }}
         - name: data
           {{- toYaml $data | nindent 10 }}
+{{- with $values.policy }}
+        - name: policy
+          configMap:
+            name: {{ include "neurofed.name" $party }}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: {{ include "neurofed.name" $party }}
+  labels: {{- include "neurofed.labels" $party | nindent 4 }}
+data:
+  policy.yaml: {{ toYaml . | quote }}
+{{- end }}
 {{- include "neurofed.companions" $party }}
 {{- $dns := dict "ports" (list (dict "port" 53 "protocol" "UDP") (dict "port" 53 "protocol" "TCP")) }}
 {{- include "neurofed.policy" (merge (dict "ingress" list "egress" (prepend $.Values.networkPolicy.nodeEgress $dns)) $party) }}
