@@ -1,6 +1,5 @@
 """Marked IDs, paths and labels at real sites, through every workflow and failure. None may reach the coordinator."""
 
-import re
 import shutil
 import struct
 import sys
@@ -11,6 +10,7 @@ import pytest
 import neurofed
 from neurofed.client import follow
 from neurofed.synthetic.connectomes import SyntheticPeople
+from neurofed_common.files import stamp
 from support import light_node
 from support.datasets import head, image, plan, write_scan
 from support.federation import Federation
@@ -58,19 +58,29 @@ def tapped(tmp_path_factory):
             write_marked(data := folder / f"{MARK}-folder-{site}", site)
             federation.start(site, light_node.command(federation._invited(site), data, "age,sex,group,notes"))
         federation.wait_online(*AGES)
+        federation.searched = set()
         yield federation
 
 
 def leaks(federation):
     """Labels are looked for as text and as doubles. Four bytes would match some weight by chance."""
-    files = [*federation.folder.glob("received-*"), federation.folder / "coordinator.log", *federation.state.rglob("*")]
-    contents = {path.name: path.read_bytes() for path in files if path.is_file()}
-    contents["metrics"] = federation.http("/metrics").encode()
     ages = [age for site in AGES.values() for age in site]
-    marks = [MARK.encode(), *(f"{age:.7f}"[:9].encode() for age in ages), *(struct.pack("d", age) for age in ages)]
-    marks += [struct.pack("d", np.float32(age)) for age in ages]
-    pattern = re.compile(b"|".join(map(re.escape, marks)))
-    return [(name, mark) for name, content in contents.items() for mark in pattern.findall(content)]
+    marks = [struct.pack("d", value) for age in ages for value in (age, np.float32(age))]
+    marks = np.sort(np.frombuffer(b"".join(marks + [f"{age:.7f}"[:8].encode() for age in ages]), np.uint64))
+    (federation.folder / "received-metrics").write_text(federation.http("/metrics"))
+    found = []
+    for path in [
+        *federation.folder.glob("received-*"),
+        federation.folder / "coordinator.log",
+        *federation.state.rglob("*"),
+    ]:
+        if path.is_file() and (path, stamp(path)) not in federation.searched:
+            federation.searched.add((path, stamp(path)))
+            content = path.read_bytes() + bytes(8)
+            words = np.ndarray(len(content) - 7, np.uint64, content, strides=1)
+            words = words[np.isin(words & 0xFFFF, marks & 0xFFFF, kind="table")]
+            found += [path.name] * bool(MARK.encode() in content or np.isin(words, marks).any())
+    return found
 
 
 def test_scans_with_comparisons_classes_and_conditions(tapped, tmp_path):
@@ -146,6 +156,8 @@ def test_a_broken_table_a_broken_disk_a_withdrawal_and_a_declined_plan(tapped, t
 
 
 def test_the_search_would_find_a_leak(tapped):
-    neurofed.cancel(neurofed.submit(plan(name=f"{MARK} {AGES['a'][3]}"), state=tapped.state), state=tapped.state)
-    assert {"received-SubmitRun", "audit.jsonl", "coordinator.sqlite-wal"} <= {where for where, _ in leaks(tapped)}
+    neurofed.cancel(neurofed.submit(plan(name=f"aged {AGES['a'][3]}"), state=tapped.state), state=tapped.state)
+    assert {"received-SubmitRun", "audit.jsonl", "coordinator.sqlite-wal"} <= set(leaks(tapped))
+    neurofed.invite(MARK, state=tapped.state)
+    assert {"coordinator.log", "received-metrics"} <= set(leaks(tapped))
     assert {path.name[9:] for path in tapped.folder.glob("received-*")} >= {"Attend", "Deliver", "Upload", "Enrol"}
