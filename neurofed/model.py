@@ -10,7 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from neurofed.defaults import StrPath
+from neurofed.harmonising import adjuster
 from neurofed.site_cache import site_cache
+from neurofed_common import extras
 from neurofed_common.allocator import keeping_freed_memory
 from neurofed_common.errors import NeuroFedError
 from neurofed_common.model_card import MODEL_FILE, ModelCard
@@ -82,12 +84,28 @@ class Model(NamedTuple):
 
     def learner(self) -> Learner:
         learner = build_learner(self.card.plan, self.card.preprocessing)
-        learner.start_from(self.weights, keep_head=True)
+        learner.start_from(extras.without(self.weights), keep_head=True)
         return learner
 
-    def outputs(self, dataset: Dataset, maps: Iterable[StrPath] = ()) -> Findings[Floats]:
-        scans, learner = self.scans_in(dataset, maps), self.learner()
-        return rows_of(dataset.root, scans, lambda paths: learner.predict(paths, lambda _: None))
+    def outputs(
+        self, dataset: Dataset, maps: Iterable[StrPath] = (), site: str | None = None, store: Path | None = None
+    ) -> Findings[Floats]:
+        """`site` is the one that the scans come from, if the model has ComBat's adjustment for it."""
+        scans, learner, plan = self.scans_in(dataset, maps), self.learner(), self.card.plan
+        if plan.training.batch_norm == "local" and not self.card.own:
+            log.warning(
+                "Each site had BatchNorm layers of its own, and this model has only their mean, so the report's errors "
+                "do not hold for it. A site that trained has its model in own-model, beside its own report."
+            )
+        if not plan.harmonise:
+            return rows_of(dataset.root, scans, lambda paths: learner.predict(paths, lambda _: None), store)
+        adjust = adjuster(plan, extras.group(self.weights, extras.COMBAT), dataset, site)
+        found = rows_of(dataset.root, scans, learner.features, store)
+        if found.values:
+            names = [Path(str(row)) for row in range(len(found.values))]
+            learner.substitute(dict(zip(names, adjust(found.values).astype(np.float32), strict=True)))
+            found.values = dict(zip(found.values, learner.predict(names, lambda _: None), strict=True))
+        return found
 
 
 def rows_of(

@@ -52,16 +52,28 @@ def _require_replaceable(out: Path) -> None:
 
 
 def predict(
-    run: StrPath, data: StrPath, *, out: StrPath | None = None, select: str = "", maps: Iterable[StrPath] = ()
+    run: StrPath,
+    data: StrPath,
+    *,
+    out: StrPath | None = None,
+    select: str = "",
+    maps: Iterable[StrPath] = (),
+    site: str | None = None,
 ) -> list[Prediction]:
-    """A prediction for each scan in `data`, by the model in a run's folder, with that model's preprocessing."""
+    """A prediction for each scan in `data`, by the model in a run's folder, with that model's preprocessing.
+
+    For a model with ComBat, `site` names the training site that the scans come from. Without it they are a new one.
+    """
     dataset, matched = Dataset(Path(data), parse_selection(select)), Matched.load(model_file(run))
     model = matched or Model.load(run)
+    if site and not model.card.plan.harmonise:
+        raise NeuroFedError("--site is for a model that was trained with `harmonise`, and this was not. Leave it out.")
     if out is not None:
         _require_replaceable(Path(out))
     if model.card.synthetic:
         log.warning("This model was trained on synthetic data, so it says nothing about real brains.")
-    found, labels = model.outputs(dataset, maps), model.card.plan.labels
+    found = model.outputs(dataset, maps, site) if isinstance(model, Model) else model.outputs(dataset, maps)
+    labels = model.card.plan.labels
     found.log()
     if not found.values:
         raise NeuroFedError(f"None of the scans in {data} can be used. The warnings above say why.")

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple, Self
 
+from neurofed_common import extras
 from neurofed_common.errors import NeuroFedError
 from neurofed_common.model_card import ModelCard
 from neurofed_common.plan import Plan, parse_plan
@@ -44,7 +45,7 @@ class Record(NamedTuple):
             synthetic=is_synthetic(run),
             split_seed=run.split_seed if run.HasField("split_seed") else None,
         )
-        whole = files[-1].tensors.overlaid(model) if plan.transfer == "shallow" else model
+        whole = extras.without(files[-1].tensors).overlaid(model) if plan.transfer == "shallow" else model
         return cls(run, plan, rounds, files, Noted(whole, card.notes))
 
     @property

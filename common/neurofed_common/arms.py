@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 
 from neurofed_common.plan import Plan
 from neurofed_common.plan_parts import Comparison, Training
+from neurofed_common.strategies import Averaging
 
 POOL = "all sites pooled"  # the member of a local federation that holds every site's training people
 SUMMED = "(all sites)"  # stands in for a site wherever secure aggregation gives only a sum
@@ -31,12 +32,19 @@ class Arm(NamedTuple):
 
 
 def _variant(kind: Comparison, plan: Plan) -> Plan:
+    """A strategy is for several sites, and only a model that starts from the federated one keeps its local layers."""
+    plan, recipe = plan.model_copy(update={"strategy": Averaging()}), plan.training
     if kind == "demographics":
         ridge = {"model": "ridge", "rounds": 5, "init": None, "transfer": None, "training": Training()}
         return plan.model_copy(update=ridge)
     if kind == "fine-tuned":
-        gentle = plan.training.model_copy(update={"learning_rate": _FINE_TUNING_SHARE * plan.training.learning_rate})
+        gentle = recipe.model_copy(
+            update={"learning_rate": _FINE_TUNING_SHARE * recipe.learning_rate, "freeze_after": 0}
+        )
         return plan.model_copy(update={"rounds": math.ceil(_FINE_TUNING_SHARE * plan.rounds), "training": gentle})
+    if recipe.batch_norm == "local":
+        alone = recipe.model_copy(update={"batch_norm": "shared", "centre_labels": "federation"})
+        return plan.model_copy(update={"training": alone})
     return plan
 
 

@@ -23,6 +23,7 @@ class ModelCard(BaseModel, frozen=True):
     synthetic: bool
     trained_at: list[str]  # with the sites of the weights that it started from
     split_seed: int | None = None  # in a local federation
+    own: bool = False  # one site made it for itself
 
     @classmethod
     def of(cls, plan: Plan, scales: Sequence[LabelScale], earlier_sites: Iterable[str] = (), **rest: Any) -> Self:

@@ -21,7 +21,6 @@ from neurofed_common.errors import NeuroFedError
 from neurofed_common.networks import FOR_CONNECTOMES, MAX_RIDGE_ROUNDS, PLUGIN, SMALLEST_SIDE, model_name
 from neurofed_common.plan_parts import (
     DEMOGRAPHICS,
-    MAX_CLASSES,
     MLP_DEFAULTS,
     PROTOCOLS,
     Comparison,
@@ -29,11 +28,13 @@ from neurofed_common.plan_parts import (
     Connectomes,
     Duration,
     FileName,
+    Harmonisation,
     Input,
     Label,
     Privacy,
     Range,
     Section,
+    Spellings,
     Text,
     Texts,
     Training,
@@ -41,9 +42,16 @@ from neurofed_common.plan_parts import (
     as_list,
     kind_of_input,
 )
+from neurofed_common.strategies import DEFAULTS, ROBUST_SITES, TAGS, Averaging, StrategySettings, name_of
 from neurofed_common.text import read_yaml
 
 FEWEST_MASKED_SITES = 3  # of two, each could subtract its own part from the sum
+
+_SHALLOW_EPOCHS = 10  # its features are computed once, so these cost little
+
+
+def _as_method(given: Any) -> Any:
+    return {"method": given.casefold()} if isinstance(given, str) else given
 
 
 class Plan(Section):
@@ -57,14 +65,20 @@ class Plan(Section):
     ]
     label: Texts = Field(min_length=1, max_length=200)
     """The column to predict, or a list of them. Every site must offer each."""
-    classes: dict[Text, Annotated[Texts, Field(min_length=2, max_length=MAX_CLASSES)]] = Field(default={})
+    classes: dict[Text, Spellings] = Field(default={})
     """The classes of each label that is not a number. `control|HC|0` is one class with three spellings."""
     model: Annotated[Text, AfterValidator(model_name)]
     rounds: int = Field(default=100, ge=1, le=10_000)
     """The most rounds to train. For ridge, 5 unless given."""
     seed: int = Field(default=0, ge=0, lt=2**32)
     """Sets the first weights, the order of scans and the augmentation. It never changes the split."""
-    strategy: Literal["fedavg"] = "fedavg"
+    strategy: StrategySettings = Averaging()
+    """How the sites' updates become one model: a name, or a name with settings, as in {name: fedprox, mu: 0.1}."""
+    harmonise: Annotated[
+        Harmonisation | None,
+        BeforeValidator(_as_method, json_schema_input_type=Literal["combat"] | Harmonisation | None),
+    ] = None
+    """`combat`, for connectomes, `morphometry` and `ridge`."""
     sites: Annotated[Texts, Field(min_length=1, max_length=1000)] | None = None
     """The sites that take part. By default, all that have joined when the run is submitted."""
     min_sites: int | None = Field(default=None, ge=1, le=1000)
@@ -103,6 +117,12 @@ class Plan(Section):
         if isinstance(training := given.get("training", {}), Mapping):
             for_model = MLP_DEFAULTS if str(given.get("model")).casefold() == "mlp" else {}
             defaults = for_model | PROTOCOLS.get(str(given.get("protocol")), {})
+            defaults |= DEFAULTS.get(name_of(given.get("strategy")), {})
+            noised = isinstance(privacy := given.get("privacy"), Mapping) and privacy.get("epsilon")
+            if given.get("transfer") == "shallow" and not (
+                noised or "resamples" in defaults or training.keys() & {"epochs", "steps"}
+            ):
+                defaults |= {"epochs": _SHALLOW_EPOCHS, "steps": None}
             given["training"] = defaults | ({"steps": None} if "epochs" in training else {}) | dict(training)
         return given
 
@@ -111,7 +131,9 @@ class Plan(Section):
     @model_validator(mode="after")
     def _check_together(self) -> Self:
         names = {name.casefold() for name in self.label}
-        spellings = [[text.casefold() for texts in label.classes for text in texts] for label in self.labels]
+        spellings = [
+            [text.casefold() for texts in label.classes for text in texts] for label in self.labels + self.covariates
+        ]
         if isinstance(self.input, Connectomes):
             if self.model not in FOR_CONNECTOMES and not self.model.startswith(PLUGIN):
                 raise ValueError(f"{self.model} is for scans. For connectomes, use {' or '.join(FOR_CONNECTOMES)}.")
@@ -140,10 +162,11 @@ class Plan(Section):
             f"ridge takes at most {MAX_RIDGE_ROUNDS} rounds, and no `init` or `protocol`.": self.model == "ridge"
             and bool(self.rounds > MAX_RIDGE_ROUNDS or self.init or self.training.resamples),
             "`compare: demographics` has nothing to go on when both age and sex are labels.": (
-                "demographics" in self.compare and not self.demographics
+                "demographics" in self.compare and not self.age_and_sex
             ),
         }
-        for problem, found in (problems | self._roster_problems() | self._privacy_problems()).items():
+        problems |= self._roster_problems() | self._privacy_problems()
+        for problem, found in (problems | self._strategy_problems() | self._combat_problems()).items():
             if found:
                 raise ValueError(problem)
         return self
@@ -178,23 +201,89 @@ class Plan(Section):
             and bool(self.compare or recipe.resamples),
         }
 
+    def _strategy_problems(self) -> dict[str, bool]:
+        name, recipe, sites = self.strategy.name, self.training, len(self.training_sites) or 1000
+        robust, fewest = name in ("median", "trimmed-mean"), self.min_sites or round(recipe.averaged_share * sites)
+        own_norm = f"`batch_norm: {recipe.batch_norm}` ({'FedBN' if recipe.batch_norm == 'local' else 'FixBN'})"
+        return {
+            f"ridge takes no gradient steps, so it cannot use {name}. Use fedavg, median or trimmed-mean.": (
+                self.model == "ridge" and not (robust or name == "fedavg")
+            ),
+            f"{name} needs {ROBUST_SITES} or more sites in each round, and this plan could have {fewest}. "
+            "Add sites, or raise `min_sites` or `training.averaged_share`.": robust and fewest < ROBUST_SITES,
+            f"{name} needs each site's own update, which secure aggregation hides. Choose one of the two.": (
+                self.privacy.secure_aggregation and (robust or name == "qfedavg")
+            ),
+            "qfedavg needs each site's training loss, which `privacy.epsilon` does not cover. Choose one of the two.": (
+                name == "qfedavg" and bool(self.privacy.epsilon)
+            ),
+            "scaffold needs one model and one update from every site that trains. "
+            "Leave out `training.resamples`, `training.averaged_share` and `protocol`.": name == "scaffold"
+            and bool(recipe.resamples or recipe.averaged_share < 1),
+            f"{name} means another `training.batch_norm` than {recipe.batch_norm}. Leave that key out.": (
+                DEFAULTS.get(name, {}).get("batch_norm", recipe.batch_norm) != recipe.batch_norm
+            ),
+            f"{own_norm} has no layers to act on: morphometry and ridge have none, and `transfer: shallow` and "
+            "`privacy.epsilon` train none. Leave it out.": recipe.batch_norm != "shared"
+            and bool(self.model in ("morphometry", "ridge") or self.transfer == "shallow" or self.privacy.epsilon),
+            "`training.centre_labels: site` needs `training.batch_norm: local`.": (
+                recipe.centre_labels == "site" and recipe.batch_norm != "local"
+            ),
+        }
+
+    def _combat_problems(self) -> dict[str, bool]:
+        if not self.harmonise:
+            return {}
+        kept, described = [column.name.casefold() for column in self.covariates], self.labels + self.age_and_sex
+        return {
+            f"ComBat adjusts a table of features, and {self.model} takes whole scans. "
+            "Use morphometry or ridge, or leave out `harmonise`.": not (
+                isinstance(self.input, Connectomes) or self.model in ("morphometry", "ridge")
+            ),
+            "`harmonise` cannot go with `transfer: shallow`, whose frozen layers know other features. Use `deep`.": (
+                self.transfer == "shallow"
+            ),
+            "`harmonise` sends each site's own means and variances, in the open and with no noise, "
+            "so it cannot go with `privacy`.": bool(self.privacy.secure_aggregation or self.privacy.epsilon),
+            "`harmonise` needs two or more training sites.": len(self.training_sites) == 1,
+            "`harmonise.keep` names a column twice.": len(set(kept)) < len(kept),
+            "`harmonise.classes` is for the columns in `harmonise.keep`, other than the labels, age and sex.": not (
+                {*self.harmonise.classes} <= {column.name for column in self.covariates if column not in described}
+            ),
+        }
+
     @property
     def labels(self) -> list[Label]:
-        return [
-            Label(name, tuple(tuple(map(str.strip, text.split("|"))) for text in self.classes.get(name, ())))
-            for name in self.label
-        ]
+        return [Label.of(name, self.classes) for name in self.label]
+
+    @property
+    def age_and_sex(self) -> list[Label]:
+        """Unless they are being predicted."""
+        return [column for column in DEMOGRAPHICS if column.name not in map(str.casefold, self.label)]
+
+    @property
+    def covariates(self) -> list[Label]:
+        """The columns whose effects ComBat keeps."""
+        if not self.harmonise or self.harmonise.keep is None:
+            return self.labels if self.harmonise else []
+        known = {column.name.casefold(): column for column in self.labels + self.age_and_sex}
+        return [known.get(name.casefold()) or Label.of(name, self.harmonise.classes) for name in self.harmonise.keep]
 
     @property
     def demographics(self) -> list[Label]:
-        """Age and sex, unless they are being predicted."""
-        return [column for column in DEMOGRAPHICS if column.name not in map(str.casefold, self.label)]
+        """The columns that a site reads beside the labels: age and sex, and then any others that ComBat keeps."""
+        return [*dict.fromkeys(column for column in self.age_and_sex + self.covariates if column not in self.labels)]
+
+    @property
+    def frozen_from(self) -> int:
+        """The first round in which BatchNorm's statistics are fixed, or 0 if they never are."""
+        return int(self.training.freeze_after * self.rounds) + 1 if self.training.batch_norm == "frozen" else 0
 
     @property
     def columns(self) -> list[str]:
         """Those that every site must offer."""
-        compared = [column.name for column in self.demographics if "demographics" in self.compare]
-        return list(dict.fromkeys([*self.label, *self.where, *compared]))
+        compared = [column.name for column in self.age_and_sex if "demographics" in self.compare]
+        return list(dict.fromkeys([*self.label, *self.where, *compared, *(kept.name for kept in self.covariates)]))
 
     @property
     def measures_mae(self) -> bool:
@@ -220,7 +309,9 @@ class Plan(Section):
 
 
 def _describe(problem: Mapping[str, Any]) -> str:
-    where = ".".join(str(part) for part in problem["loc"] if part not in (0, "scans", "connectomes", "range", "values"))
+    where = ".".join(
+        str(part) for part in problem["loc"] if part not in (0, "scans", "connectomes", "range", "values", *TAGS)
+    )
     given = str(problem["input"])[:60]
     match problem["type"]:
         case "missing":

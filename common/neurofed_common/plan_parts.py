@@ -139,6 +139,12 @@ class Training(Section):
     """Carry AdamW's moments from round to round."""
     batch_statistics: Literal["measured", "running"] = "measured"
     """`measured` takes BatchNorm's statistics afresh after training. `running` sends its running averages."""
+    batch_norm: Literal["shared", "local", "frozen"] = "shared"
+    """With `local`, each site has its own BatchNorm layers (FedBN). `frozen` fixes their statistics (FixBN)."""
+    freeze_after: float = Field(default=0.5, ge=0, lt=1)
+    """With `batch_norm: frozen`, the share of the rounds that go by first."""
+    centre_labels: Literal["federation", "site"] = "federation"
+    """With `batch_norm: local`, `site` has the model predict the difference from each site's own mean."""
     resamples: int = Field(default=0, ge=0, le=20)
     """Train through this many 75/25 draws of the training and validation people, and average the snapshots."""
     averaged_share: float = Field(default=1, gt=0, le=1)
@@ -185,6 +191,19 @@ class Privacy(Section):
     """With `epsilon`, the longest gradient that one person adds to a step."""
 
 
+Spellings = Annotated[Texts, Field(min_length=2, max_length=MAX_CLASSES)]
+
+
+class Harmonisation(Section):
+    """Takes each site's own shift and scale out of every feature."""
+
+    method: Literal["combat"] = "combat"
+    keep: Annotated[Texts, Field(max_length=200)] | None = None
+    """The columns whose effects are not the sites'. By default, the labels. Every site must offer each."""
+    classes: dict[Text, Spellings] = Field(default={})
+    """The classes of each kept column that is not a number, a label or `sex`."""
+
+
 class Range(Section):
     """Both ends are included."""
 
@@ -215,6 +234,10 @@ class Label(NamedTuple):
     @property
     def class_names(self) -> list[str]:
         return [spellings[0] for spellings in self.classes]
+
+    @classmethod
+    def of(cls, name: str, classes: Mapping[str, tuple[str, ...]]) -> Self:
+        return cls(name, tuple(tuple(map(str.strip, text.split("|"))) for text in classes.get(name, ())))
 
 
 DEMOGRAPHICS = Label("age"), Label("sex", (("female",), ("male",)))

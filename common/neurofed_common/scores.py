@@ -66,6 +66,16 @@ def pooled_scales(plan: Plan, cohorts: Collection[Cohort]) -> list[LabelScale]:
     return scales
 
 
+def centred(scales: Sequence[LabelScale], own: Sequence[Summary]) -> list[LabelScale]:
+    """With each number's outputs taken from one site's mean, where that covers enough people."""
+    return [
+        LabelScale(mean=scale.mean, sd=scale.sd, offset=summary.mean, factor=scale.factor)
+        if scale.factor and summary.count.scans
+        else scale
+        for scale, summary in zip(scales, own, strict=True)
+    ]
+
+
 def _wins(members: Iterable[Band], others: Collection[Band]) -> float:
     """How many pairs of scans the member wins, if each band is bell-shaped."""
     return math.fsum(

@@ -15,6 +15,7 @@ from neurofed_common.tensors import Tensors
 from neurofed_common.v1.task_pb2 import FAILURE_PREPARED_DIFFERENTLY, Cohort, Task
 from neurofed_coordinator.atlases import agree_on_regions, scan_worth
 from neurofed_coordinator.federation import Federation
+from neurofed_coordinator.harmonisation import harmonise, harmonise_latecomer
 from neurofed_coordinator.run_store import RunStore
 
 log = logging.getLogger(__name__)
@@ -23,6 +24,8 @@ log = logging.getLogger(__name__)
 async def prepare(federation: Federation, store: RunStore) -> None:
     run, plan = federation.run, federation.plan
     cohorts = await _recruit(federation, store, run.sites)
+    if plan.harmonise:
+        cohorts = {site: cohorts[site] for site in await harmonise(federation, store, cohorts)}
     if POOL in federation.members:  # after the others, whose cohorts it joins
         await federation.ask({POOL: Task(prepare=Task.Prepare())}, None)
         await _send_frozen_layers(federation, store, [POOL])
@@ -40,6 +43,8 @@ async def catch_up(federation: Federation, store: RunStore, site: str) -> NeuroF
     run = federation.run
     try:
         cohort = (await _recruit(federation, store, [site]))[site]
+        if federation.plan.harmonise:
+            await harmonise_latecomer(federation, store, site)
     except NeuroFedError as error:
         log.warning("Run %s goes on without a site. %s", run.id, error, extra={"run": run.id, "site": site})
         federation.absences[site] = error.code if isinstance(error, SiteError) else FAILURE_PREPARED_DIFFERENTLY

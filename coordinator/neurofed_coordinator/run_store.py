@@ -4,11 +4,14 @@ import logging
 import shutil
 import sqlite3
 from pathlib import Path
+from typing import NamedTuple
 
+from neurofed_common import extras
 from neurofed_common.errors import NeuroFedError
 from neurofed_common.files import make_folder, replacing
+from neurofed_common.plan import parse_plan
 from neurofed_common.runs import rounds_done
-from neurofed_common.tensors import Tensors
+from neurofed_common.tensors import Array, Tensors
 from neurofed_common.v1.run_pb2 import RUN_STATUS_QUEUED, RUN_STATUS_RUNNING, Round, Run
 from neurofed_common.weights import Noted, load_weights, save_weights
 
@@ -17,6 +20,11 @@ log = logging.getLogger(__name__)
 
 class DamagedError(NeuroFedError):
     """A file that the run cannot go on without, until the operator puts it back."""
+
+
+class Checkpoint(NamedTuple):
+    model: Tensors  # as the sites get it
+    state: dict[str, Array]  # the strategy's
 
 
 def _twin(path: Path) -> Path:
@@ -97,11 +105,29 @@ class RunStore:
     def _checkpoint(self, run_id: str, arm: int, number: int) -> Path:
         return self._folder / f"{run_id}.{arm}.{number}.safetensors"
 
-    def save_checkpoint(self, run_id: str, arm: int, number: int, model: Tensors) -> None:
-        _save(self._checkpoint(run_id, arm, number), Noted(model, {}))
+    def save_checkpoint(self, run_id: str, arm: int, number: int, checkpoint: Checkpoint) -> None:
+        whole = extras.joined(checkpoint.model, extras.STATE, checkpoint.state)
+        _save(self._checkpoint(run_id, arm, number), Noted(whole, {}))
+
+    def resume(self, run_id: str, arm: int, number: int) -> Checkpoint:
+        whole = _load(self._checkpoint(run_id, arm, number)).tensors
+        state = {name: array.copy() for name, array in extras.group(whole, extras.STATE).items()}
+        return Checkpoint(extras.without(whole, extras.STATE), state)
 
     def load_checkpoint(self, run_id: str, arm: int, number: int) -> Tensors:
-        return _load(self._checkpoint(run_id, arm, number)).tensors
+        """As a researcher gets it: with what ComBat fitted, and without what only training needs."""
+        weights, harmonised = self.resume(run_id, arm, number).model, parse_plan(self.find(run_id).plan).harmonise
+        fitted = self.load_combat(run_id).arrays() if harmonised else {}
+        return extras.joined(extras.without(weights), extras.COMBAT, fitted)
+
+    def _combat(self, run_id: str) -> Path:
+        return self._folder / f"{run_id}.combat.safetensors"
+
+    def save_combat(self, run_id: str, fitted: Tensors) -> None:
+        _save(self._combat(run_id), Noted(fitted, {}))
+
+    def load_combat(self, run_id: str) -> Tensors:
+        return _load(self._combat(run_id)).tensors
 
     def _attachment(self, run_id: str, index: int) -> Path:
         return self._folder / f"{run_id}.attachment-{index}.safetensors"

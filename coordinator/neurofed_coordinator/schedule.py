@@ -36,7 +36,8 @@ class Progress:
 
     @property
     def finished(self) -> bool:
-        return self.rounds >= self.plan.rounds or self.rounds - self.best_round >= self.plan.training.patience
+        waited = self.rounds - max(self.best_round, self.plan.frozen_from - 1)  # FixBN must get to its second half
+        return self.rounds >= self.plan.rounds or waited >= self.plan.training.patience
 
     @property
     def learning_rate(self) -> float:

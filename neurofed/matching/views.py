@@ -54,14 +54,15 @@ def _through_source(
     source: Model, dataset: Dataset, maps: Iterable[StrPath], store: Path
 ) -> tuple[Findings[Floats], list[Layer]]:
     """Each scan's outputs, followed by what enters the network's last layers; and those layers."""
-    scans, learner = source.scans_in(dataset, maps), source.learner()
-    if not isinstance(learner, Ridge):
+    learner = source.learner()
+    if not (isinstance(learner, Ridge) or source.card.plan.harmonise):
         from neurofed_node.training.predictor import Predictor
         from neurofed_node.training.tail import outputs_and_tail_inputs, tail_of
 
         if isinstance(learner, Predictor) and (tail := tail_of(learner)):
+            scans = source.scans_in(dataset, maps)
             return rows_of(dataset.root, scans, partial(outputs_and_tail_inputs, learner, tail[0]), store), tail[1]
-    return rows_of(dataset.root, scans, lambda paths: learner.predict(paths, lambda _: None), store), []
+    return source.outputs(dataset, maps, store=store), []
 
 
 def view(

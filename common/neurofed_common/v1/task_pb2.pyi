@@ -179,6 +179,50 @@ class Task(_message.Message):
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
     @_typing.final
+    class Harmonise(_message.Message):
+        """One step of ComBat, on the training people's features. Each is asked once, in this order, before round 1."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        class _Stage:
+            ValueType = _typing.NewType("ValueType", _builtins.int)
+            V: _TypeAlias = ValueType  # noqa: Y015
+
+        class _StageEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[Task.Harmonise._Stage.ValueType], _builtins.type):
+            DESCRIPTOR: _descriptor.EnumDescriptor
+            STAGE_UNSPECIFIED: Task.Harmonise._Stage.ValueType  # 0
+            STAGE_COVARIATES: Task.Harmonise._Stage.ValueType  # 1
+            """Send the covariates' means, and their mean products with each other and with the features."""
+            STAGE_RESIDUALS: Task.Harmonise._Stage.ValueType  # 2
+            """Given the covariates' effects, send each feature's mean and variance without them."""
+            STAGE_ADJUSTMENT: Task.Harmonise._Stage.ValueType  # 3
+            """Given the federation's means and variances, adjust the site's features, and send each one's scale and offset."""
+
+        class Stage(_Stage, metaclass=_StageEnumTypeWrapper):
+            """What the site sends."""
+
+        STAGE_UNSPECIFIED: Task.Harmonise.Stage.ValueType  # 0
+        STAGE_COVARIATES: Task.Harmonise.Stage.ValueType  # 1
+        """Send the covariates' means, and their mean products with each other and with the features."""
+        STAGE_RESIDUALS: Task.Harmonise.Stage.ValueType  # 2
+        """Given the covariates' effects, send each feature's mean and variance without them."""
+        STAGE_ADJUSTMENT: Task.Harmonise.Stage.ValueType  # 3
+        """Given the federation's means and variances, adjust the site's features, and send each one's scale and offset."""
+
+        STAGE_FIELD_NUMBER: _builtins.int
+        stage: Global___Task.Harmonise.Stage.ValueType
+        def __init__(
+            self,
+            *,
+            stage: Global___Task.Harmonise.Stage.ValueType = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["stage", b"stage"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
     class Train(_message.Message):
         """Train the given model on the training people, and send its weights."""
 
@@ -186,17 +230,21 @@ class Task(_message.Message):
 
         ROUND_FIELD_NUMBER: _builtins.int
         LEARNING_RATE_FIELD_NUMBER: _builtins.int
+        BEST_ROUND_FIELD_NUMBER: _builtins.int
         round: _builtins.int
         learning_rate: _builtins.float
+        best_round: _builtins.int
+        """The best round so far. With `batch_norm: local`, the site must keep its own layers from then."""
         def __init__(
             self,
             *,
             round: _builtins.int = ...,
             learning_rate: _builtins.float = ...,
+            best_round: _builtins.int = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["learning_rate", b"learning_rate", "round", b"round"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["best_round", b"best_round", "learning_rate", b"learning_rate", "round", b"round"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -225,12 +273,17 @@ class Task(_message.Message):
 
         DESCRIPTOR: _descriptor.Descriptor
 
+        ROUND_FIELD_NUMBER: _builtins.int
+        round: _builtins.int
+        """The round that the model is from."""
         def __init__(
             self,
+            *,
+            round: _builtins.int = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["round", b"round"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -240,6 +293,7 @@ class Task(_message.Message):
     VALIDATE_FIELD_NUMBER: _builtins.int
     TEST_FIELD_NUMBER: _builtins.int
     SURVEY_FIELD_NUMBER: _builtins.int
+    HARMONISE_FIELD_NUMBER: _builtins.int
     ARM_FIELD_NUMBER: _builtins.int
     SCALES_FIELD_NUMBER: _builtins.int
     MASKING_FIELD_NUMBER: _builtins.int
@@ -258,6 +312,8 @@ class Task(_message.Message):
     @_builtins.property
     def survey(self) -> Global___Task.Survey: ...
     @_builtins.property
+    def harmonise(self) -> Global___Task.Harmonise: ...
+    @_builtins.property
     def scales(self) -> _containers.RepeatedCompositeFieldContainer[Global___LabelScale]:
         """One for each of the plan's labels."""
 
@@ -274,15 +330,16 @@ class Task(_message.Message):
         validate: Global___Task.Validate | None = ...,
         test: Global___Task.Test | None = ...,
         survey: Global___Task.Survey | None = ...,
+        harmonise: Global___Task.Harmonise | None = ...,
         arm: _builtins.int = ...,
         scales: _abc.Iterable[Global___LabelScale] | None = ...,
         masking: Global___Masking | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["initialise", b"initialise", "kind", b"kind", "masking", b"masking", "prepare", b"prepare", "survey", b"survey", "test", b"test", "train", b"train", "validate", b"validate"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["harmonise", b"harmonise", "initialise", b"initialise", "kind", b"kind", "masking", b"masking", "prepare", b"prepare", "survey", b"survey", "test", b"test", "train", b"train", "validate", b"validate"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arm", b"arm", "initialise", b"initialise", "kind", b"kind", "masking", b"masking", "prepare", b"prepare", "scales", b"scales", "survey", b"survey", "test", b"test", "train", b"train", "validate", b"validate"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arm", b"arm", "harmonise", b"harmonise", "initialise", b"initialise", "kind", b"kind", "masking", b"masking", "prepare", b"prepare", "scales", b"scales", "survey", b"survey", "test", b"test", "train", b"train", "validate", b"validate"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["prepare", "initialise", "train", "validate", "test", "survey"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["prepare", "initialise", "train", "validate", "test", "survey", "harmonise"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -688,6 +745,7 @@ class Training(_message.Message):
     SCANS_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
     ERROR_VARIANCE_FIELD_NUMBER: _builtins.int
+    STARTING_LOSS_FIELD_NUMBER: _builtins.int
     scans: _builtins.int
     """The site's weight in the average."""
     error: _builtins.float
@@ -696,16 +754,19 @@ class Training(_message.Message):
     """
     error_variance: _builtins.float
     """Of that mean, from the spread between batches, or between resamples."""
+    starting_loss: _builtins.float
+    """For q-FedAvg: the given model's mean loss on the training people before the round, rounded."""
     def __init__(
         self,
         *,
         scans: _builtins.int = ...,
         error: _builtins.float | None = ...,
         error_variance: _builtins.float = ...,
+        starting_loss: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_error", b"_error", "error", b"error"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_error", b"_error", "error", b"error", "error_variance", b"error_variance", "scans", b"scans"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_error", b"_error", "error", b"error", "error_variance", b"error_variance", "scans", b"scans", "starting_loss", b"starting_loss"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__error: _TypeAlias = _typing.Literal["error"]  # noqa: Y015
     _WhichOneofArgType__error: _TypeAlias = _typing.Literal["_error", b"_error"]  # noqa: Y015

@@ -1,7 +1,7 @@
 """What a site needs of a model, whether it is a network or ridge regression."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Protocol
 
@@ -10,7 +10,7 @@ import numpy as np
 from neurofed_common.plan import Plan
 from neurofed_common.plan_parts import Input
 from neurofed_common.preprocessing import Prepared
-from neurofed_common.tensors import Tensors
+from neurofed_common.tensors import Array, Tensors
 from neurofed_node.outputs import Floats, Targets
 
 Progress = Callable[[float], None]
@@ -27,6 +27,12 @@ class Learner(Protocol):
 
     def start_from(self, weights: Tensors, keep_head: bool) -> None:
         """A whole model, perhaps for other labels."""
+
+    def features(self, inputs: Sequence[Path]) -> Array:
+        """(scans, features), for a model that takes a table."""
+
+    def substitute(self, features: Mapping[Path, Array]) -> None:
+        """Use these from now on, as after ComBat."""
 
     def predict(self, inputs: Sequence[Path], progress: Progress) -> Floats:
         """(scans, outputs), before they are scaled to the labels' units."""

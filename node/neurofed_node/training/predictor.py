@@ -1,15 +1,16 @@
 """A network on this machine's best device, with weights that come and go as `Tensors`."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from neurofed_common import extras
 from neurofed_common.errors import SiteError
 from neurofed_common.networks import PLUGIN
 from neurofed_common.plan import Plan
-from neurofed_common.tensors import Tensors
+from neurofed_common.tensors import Array, Tensors
 from neurofed_common.v1.task_pb2 import FAILURE_INIT_MISMATCH
 from neurofed_node.models import build_network
 from neurofed_node.models.parts import head_name, trained_part
@@ -29,6 +30,8 @@ class Predictor:
             self.network = build_network(plan, edges)
         name, self.encode = trained_part(self.network, plan.transfer == "shallow")
         self.compute = compute or Compute.best(mixed=plan.training.precision == "auto" and not (self.encode or edges))
+        if edges and not self.encode:  # so that each is read from the disk once, and not at every step
+            self.encode = torch.nn.Identity()
         # A lab's own code may count on the usual memory layout.
         self.compute.adapt(self.network, relayout=not plan.model.startswith(PLUGIN)).eval()
         self.trained = self.network.get_submodule(name)
@@ -39,15 +42,16 @@ class Predictor:
     def weights(self) -> Tensors:
         return from_torch(self._state, self.compute.device)
 
-    def parameter_names(self) -> set[str]:
-        """Of the tensors that gradients train."""
-        return {name for name, weight in self.network.named_parameters() if weight.requires_grad}
+    def parameters(self) -> dict[str, Tensor]:
+        """The tensors that gradients train."""
+        named = self.network.named_parameters()
+        return {name: weight for name, weight in named if weight.requires_grad and name in self._state}
 
     def load(self, weights: Tensors) -> None:
         into_torch(weights, self._state, self.compute.device)
 
     def start_from(self, weights: Tensors, keep_head: bool) -> None:
-        head, state, given = head_name(self.network) + ".", self.network.state_dict(), weights.arrays()
+        head, state, given = head_name(self.network) + ".", self.network.state_dict(), extras.without(weights).arrays()
         for name in sorted(state.keys() | given.keys()):
             if keep_head or not name.startswith(head):
                 wanted, found = (tuple(part[name].shape) if name in part else "nothing" for part in (state, given))
@@ -56,7 +60,16 @@ class Predictor:
                         FAILURE_INIT_MISMATCH, f'For "{name}", {self.plan.model} has {wanted}, and the weights {found}.'
                     )
                 state[name].copy_(torch.from_numpy(given[name]))
-        self._features.clear()
+            elif name in state:  # a new head first predicts the mean. A random one would undo the other layers
+                state[name].zero_()
+        if self.plan.transfer == "shallow":
+            self._features.clear()
+
+    def features(self, inputs: Sequence[Path]) -> Array:
+        return next(self.inputs([inputs])).cpu().numpy()
+
+    def substitute(self, features: Mapping[Path, Array]) -> None:
+        self._features |= {path: torch.from_numpy(row).to(self.compute.device) for path, row in features.items()}
 
     def inputs(self, groups: Iterable[Sequence[Path]]) -> Iterator[Tensor]:
         """A batch for the trained part from each group. Whatever is frozen sees each scan once, and in eval mode."""

@@ -4,7 +4,7 @@ Solving it exactly would take repeated products with XᵀX, which give away whol
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from neurofed_common.grid import Grid
 from neurofed_common.plan_parts import Input, Label
-from neurofed_common.tensors import Tensors
+from neurofed_common.tensors import Array, Tensors
 from neurofed_node.anatomy.grid import coarsen
 from neurofed_node.outputs import Floats, Targets, spans
 from neurofed_node.training.learner import Progress
@@ -98,6 +98,9 @@ class Ridge:
             if path not in self._rows:
                 self._rows[path] = self._read(path).astype(np.float32)
         return np.stack([self._rows[path] for path in inputs])
+
+    def substitute(self, features: Mapping[Path, Array]) -> None:
+        self._rows |= features
 
     def predict(self, inputs: Sequence[Path], progress: Progress) -> Floats:
         model = self._model.arrays()

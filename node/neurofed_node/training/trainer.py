@@ -1,7 +1,7 @@
 """One site's training in one round."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -46,10 +46,25 @@ class Trainer(Predictor):
         # float16 would lose small gradients unless the loss is scaled.
         self._scaler = torch.amp.GradScaler(device.type, init_scale=2.0**10, enabled=self.compute.half == torch.float16)
         layers = list(self.trained.modules())
-        self._batch_norms = [layer for layer in layers if isinstance(layer, nn.BatchNorm1d | nn.BatchNorm3d)]
+        self._batch_norms = [
+            layer for layer in layers if isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d)
+        ]
         self._standardisers = [layer for layer in layers if isinstance(layer, Standardise)]
         self._graphs: dict[torch.Size, graph.Backward] = {}
         self._spans = list(spans(plan.labels))
+        self._frozen = False
+        self.correct: Callable[[], None] | None = None  # changes the gradients before each step
+        self._optimiser.register_step_pre_hook(lambda *_: self.correct() if self.correct else None)
+
+    def batch_norm_names(self) -> list[str]:
+        """Of those layers' weights and statistics."""
+        layers = {name for name, layer in self.network.named_modules() if layer in self._batch_norms}
+        return [name for name in self._state if name.rpartition(".")[0] in layers]
+
+    def freeze_statistics(self, frozen: bool) -> None:
+        """FixBN (Zhong et al. 2023, arXiv:2303.06530): train with BatchNorm's shared statistics, and leave them be."""
+        if frozen != self._frozen:
+            self._frozen, self._graphs = frozen, {}
 
     def moments(self) -> Tensors:
         return from_torch(self._moments, self.compute.device)
@@ -73,6 +88,12 @@ class Trainer(Predictor):
             for span, value in zip(self._spans, values.unbind(1), strict=True)
         ]
         return (torch.stack(losses, 1) * weights).mean(1).sum()
+
+    def mean_loss(self, inputs: Sequence[Path], targets: Targets) -> float:
+        """Of the model as it stands."""
+        self._measure_features(inputs, [layer for layer in self._standardisers if not layer.is_measured])
+        outputs = torch.from_numpy(self.predict(inputs, lambda _: None))
+        return float(self._loss(outputs, torch.from_numpy(np.stack(targets, -1)))) / len(inputs)
 
     def _pieces(self, scans: Tensor, usual: int) -> int:
         """BatchNorm needs two scans in each."""
@@ -115,14 +136,18 @@ class Trainer(Predictor):
         losses = torch.zeros(len(order), device=device)  # read once, at the end, so that no step waits for the GPU
         torch.manual_seed(int(rng.spawn(1)[0].integers(2**63)))  # for dropout
         self.trained.train()
+        for layer in self._batch_norms:
+            layer.train(not self._frozen)
         for step, batch in enumerate(self.inputs(groups)):
             losses[step] = self.gradients(batches.augment(batch, reach, rng) if reach else batch, wanted[step])
+            if self.correct:
+                self._scaler.unscale_(self._optimiser)
             self._scaler.step(self._optimiser)
             self._scaler.update()
             progress((step + 1) / len(order))
         self.trained.eval()
         self._measure_features(inputs, self._standardisers)
-        if recipe.batch_statistics == "measured" and self._batch_norms:
+        if recipe.batch_statistics == "measured" and self._batch_norms and not self._frozen:
             self._measure_batch_statistics(groups[: min(_STATISTICS_BATCHES, an_epoch)])
         return losses.double().cpu().numpy()
 

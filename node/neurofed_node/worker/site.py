@@ -14,6 +14,7 @@ from neurofed_node.inputs.connectomes import atlases_in
 from neurofed_node.recruitment import frozen_cohort, usable_dataset
 from neurofed_node.settings import SiteSettings
 from neurofed_node.worker.arm import ArmAtSite
+from neurofed_node.worker.harmoniser import Harmoniser
 from neurofed_node.worker.job import Job
 
 log = logging.getLogger(__name__)
@@ -30,6 +31,7 @@ class Site:
         self._settings, self._threads = settings, settings.threads or machine.cores()
         self._cohort: Cohort | None = None
         self._arm: ArmAtSite | None = None
+        self._harmoniser: Harmoniser | None = None
         self._run_id = ""
         self._on_gpu = False
         if not settings.lazy_torch:
@@ -66,8 +68,13 @@ class Site:
             return Result(atlases=atlases_in(usable_dataset(site), job.plan.input, site.min_subjects)), None
         if not self._cohort or job.run_id != self._run_id:
             self._cohort, self._arm, self._run_id = frozen_cohort(site, job, self._threads), None, job.run_id
+            self._harmoniser = None
         if task.HasField("prepare"):
             return Result(cohort=release.describe(self._cohort, job.plan, site.min_subjects)), None
+        if task.HasField("harmonise") and job.plan.harmonise:
+            self._harmoniser = self._harmoniser or Harmoniser(job, self._cohort, site)
+            return Result(), self._harmoniser.answer(job)
+        self._harmoniser = None
         # First weights come from the seed alone: a trained network leaves only as the answer to Train.
         if task.HasField("initialise") or not self._arm or self._arm.index != task.arm:
             self._arm = None  # first, so that two are not on the GPU at once
