@@ -81,6 +81,7 @@ def test_an_invitation_is_not_used_up_and_a_running_node_is_not_disturbed(served
         assert list(found) == ["port", "tls", "certificate", "version", "clock", "gpu", "disk"]
         assert diagnosis.healthy
         assert words in found["certificate"].message
+    assert fault(invite=folder / "invitation")[0] == "invitation-used"
     assert "WARNING" not in served.log("site")
     assert wait_for(lambda: served.log("site").count("Connected")) == 1
 

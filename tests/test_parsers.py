@@ -94,6 +94,11 @@ def test_an_invitation_survives_wrapping_and_never_survives_a_cut(width, between
         read_invitation(text[: min(length, len(text) - 1)], Role.SITE)
 
 
+def test_text_that_is_too_long_for_a_file_name_is_refused():
+    with pytest.raises(NeuroFedError, match="There is no file"):
+        read_invitation("é" * 150, Role.SITE)
+
+
 def test_an_invitation_from_a_newer_release_is_refused():
     with pytest.raises(NeuroFedError, match="format version 99"):
         read_invitation(write_invitation(fuzzer.invitee().model_copy(update={"format": 99}), Role.SITE), Role.SITE)

@@ -33,7 +33,7 @@ def _is_path(source: str | Path) -> bool:
 
 
 def is_missing_file(source: str | Path) -> bool:
-    return _is_path(source) and not Path(source).exists()
+    return _is_path(source) and not os.path.exists(source)  # noqa: PTH110
 
 
 def _is_sound(invitee: Credential) -> bool:

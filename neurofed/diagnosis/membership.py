@@ -50,6 +50,14 @@ def _refusal(error: grpc.RpcError, credential: Credential) -> Blocked:
     )
 
 
+def _standing(credential: Credential, invitation_used: bool) -> Finding:
+    if invitation_used:
+        cure = "Give the --state or --login that it was used with, or ask the federation's owner for `invite --renew`."
+        return Finding.fault("certificate", "invitation-used", f"{_what(credential)} has been used. {cure}")
+    end = credential.parsed.not_valid_after_utc
+    return Finding.ok("certificate", f"{_what(credential)} is accepted, and lasts until {end:%Y-%m-%d %H:%M} UTC.")
+
+
 def _clock(ahead: timedelta) -> Finding:
     if abs(ahead) <= _CLOSE_ENOUGH:
         return Finding.ok("clock", "This machine's clock is within a minute of the coordinator's.")
@@ -66,9 +74,8 @@ def check_membership(credential: Credential, seconds: float, findings: list[Find
             reply = EnrolmentServiceStub(channel).Greet(GreetRequest(), metadata=link.METADATA, timeout=seconds)
     except grpc.RpcError as error:
         raise _refusal(error, credential) from None
-    end = credential.parsed.not_valid_after_utc
     findings += [
-        Finding.ok("certificate", f"{_what(credential)} is accepted, and lasts until {end:%Y-%m-%d %H:%M} UTC."),
+        _standing(credential, reply.invitation_used),
         Finding.ok("version", f"Both ends speak protocol {link.PROTOCOL_VERSION}."),
         _clock(datetime.now(UTC) - reply.time.ToDatetime(UTC)),
     ]
