@@ -76,6 +76,10 @@ class Figures(BaseModel):
 
     difference: Difference | None = None  # from the baseline, or for a comparison from the federated model
 
+    @property
+    def error(self) -> float:
+        return self.mae or self.cross_entropy or 0
+
     @classmethod
     def of(cls, label: Label, score: Score | None, validation: Score | None, rival_error: float | None) -> Self | None:
         if score is None:

@@ -105,6 +105,11 @@ def test_a_sweep_of_validations_and_tests_and_too_many_ridge_rounds(site):
     assert site.ask(constant(1), test={}) == "query_refused"
 
 
+def test_combats_sums_are_refused_to_a_plan_without_it(site):
+    assert site.begin() == "done"
+    assert site.ask(None, harmonise={"stage": "STAGE_COVARIATES"}) == "query_refused"
+
+
 def test_a_model_too_large_is_refused_before_a_byte_of_it_comes(site, policy):
     site.begin()
     before, huge = site.downloads, Layout((Spec("weight", "float32", (600_000_000,)),)).manifest("0" * 64)

@@ -22,4 +22,6 @@ if __name__ == "__main__":
     from neurofed_node.server import serve
     from neurofed_node.settings import SiteSettings
 
-    until_stopped(serve(SiteSettings.model_validate_json(sys.argv[1]), Path(sys.argv[2]), performer="hostile_node:HostileSite"))
+    until_stopped(
+        serve(SiteSettings.model_validate_json(sys.argv[1]), Path(sys.argv[2]), performer="hostile_node:HostileSite")
+    )

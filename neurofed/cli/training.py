@@ -90,10 +90,13 @@ def predict(
     out: Annotated[Path, typer.Option(metavar="FILE.tsv", help="The table to write.")],
     select: options.Select = "",
     maps: options.Maps = None,
+    site: Annotated[
+        str | None, typer.Option(metavar="NAME", help="For a model with ComBat: the site that the scans are from.")
+    ] = None,
 ) -> None:
     """Apply a run's model to every scan in a folder."""
     show_log()
-    predictions = neurofed.predict(run, data, out=out, select=select, maps=maps or ())
+    predictions = neurofed.predict(run, data, out=out, select=select, maps=maps or (), site=site)
     made = sum(row.prediction is not None for row in predictions)
     print(f"Wrote predictions for {made} of {len(predictions)} scans to {out}")
 

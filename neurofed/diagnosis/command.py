@@ -12,7 +12,7 @@ from neurofed.diagnosis.route import dial
 from neurofed_common.errors import NeuroFedError
 from neurofed_common.identity import OWNER_FILE, Credential, Role
 from neurofed_common.invitation import invited_role, is_missing_file, read_invitation
-from neurofed_node.agent import CREDENTIAL_FILE
+from neurofed_node.settings import CREDENTIAL_FILE
 
 
 def _was_used(invitee: Credential, known: Credential) -> bool:

@@ -66,13 +66,13 @@ def select(
 
 
 def demographics(tables: LabelTables, site: SiteSettings, plan: Plan, scans: Collection[Scan]) -> dict[Scan, Values]:
-    """Age and sex, for the cohort table where the site offers them. Only a comparison with them needs them."""
+    """Age and sex, for the cohort table where the site offers them. Only ComBat and a comparison need them."""
     columns: list[Mapping[Scan, float]] = []
     for column in plan.demographics:
         try:
             columns.append(read_column(tables, site, column, scans).values)
         except SiteError:
-            if "demographics" in plan.compare:
+            if column.name in plan.columns:
                 raise
             columns.append({})
     return {scan: [column.get(scan) for column in columns] for scan in scans}

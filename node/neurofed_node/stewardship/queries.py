@@ -13,10 +13,13 @@ from neurofed_common.steps import plan_of
 from neurofed_common.v1.node_pb2 import Assignment
 from neurofed_common.v1.task_pb2 import FAILURE_QUERY_REFUSED, FAILURE_RUN_FORGOTTEN
 
+_HARMONISINGS = 6  # ComBat's three stages, and again if other sites answer after a restart
+
 
 class _Arm(BaseModel):
     """Each step is named by its id, since the same one may come again."""
 
+    harmonisings: list[str] = []
     round: int = 0
     trainings: int = 0
     training: str | None = None
@@ -57,6 +60,14 @@ def admit(assignment: Assignment, path: Path) -> None:
             arm.validation = step
         case "test" if arm.test in (None, step):
             arm.test = step
+        case "harmonise" if step in arm.harmonisings:
+            return
+        case "harmonise" if (
+            plan.harmonise and not (task.arm or arm.trainings) and len(arm.harmonisings) < _HARMONISINGS
+        ):
+            arm.harmonisings.append(step)
+        case "harmonise":
+            raise refusal("ComBat is fitted once, before round 1, and only if the plan asks for it")
         case "train" | "validate" | "test":
             raise refusal("each model gets the plan's rounds, one validation after each, and one test")
     write_private(path, queries.model_dump_json().encode())

@@ -10,7 +10,7 @@ from neurofed_common.combat import Floats
 from neurofed_common.errors import SiteError
 from neurofed_common.files import replacing
 from neurofed_common.tensors import Array, Tensors
-from neurofed_common.v1.task_pb2 import FAILURE_MODEL_MISMATCH, Task
+from neurofed_common.v1.task_pb2 import FAILURE_MODEL_MISMATCH, FAILURE_QUERY_REFUSED, Task
 from neurofed_common.weights import save_weights
 from neurofed_node.datasets.cohort import Cohort, column_of, people_of
 from neurofed_node.release import People
@@ -47,7 +47,8 @@ class Harmoniser:
         plan, examples = job.plan, cohort.examples
         self._features = build_learner(plan, cohort.prepared).features([e.tensor for e in examples]).astype(float)
         training = np.array([example.part == "train" for example in examples])
-        self._rows = training if training.any() else ~training  # a test site is a new one, and its labels are unseen
+        self._held_out = not training.any()  # such a site is a new one, and its labels are unseen
+        self._rows = training | self._held_out
         people = people_of([example for example, used in zip(examples, self._rows, strict=True) if used])
         self._fitted, self._applied = np.empty((len(people), 0)), np.empty((len(examples), 0))
         self._withheld: list[int] = []
@@ -55,7 +56,7 @@ class Harmoniser:
             values = column_of(examples, (plan.labels + plan.demographics).index(covariate))
             columns, is_label = combat.columns(covariate, values), covariate in plan.labels
             own = columns[self._rows]
-            if not training.any():
+            if self._held_out:
                 own = own * np.nan if is_label else own
             elif not all(
                 hides_everyone(column, np.hstack([self._fitted, own]), people, site.min_subjects)
@@ -70,6 +71,8 @@ class Harmoniser:
 
     def answer(self, job: Job) -> Tensors:
         features, given = self._features[self._rows], job.model.arrays() if job.model else {}
+        if self._held_out and job.task.harmonise.stage != Task.Harmonise.STAGE_ADJUSTMENT:
+            raise SiteError(FAILURE_QUERY_REFUSED, "Refused a task: ComBat is not fitted on test people.")
         if job.task.harmonise.stage == Task.Harmonise.STAGE_COVARIATES:
             released = self._fitted.copy()
             released[:, self._withheld] = np.nan
@@ -84,7 +87,7 @@ class Harmoniser:
         save_weights(job.folder / OWN_FILE, Tensors.pack({n: a for n, a in given.items() if f"/{n}" not in own} | own))
         with replacing(job.folder / _FILE) as draft:
             np.save(draft, adjustment.apply(self._features, self._applied, reference.effects).astype(np.float32))
-        return Tensors.pack(given | adjustment._asdict())
+        return Tensors.pack(given if self._held_out else given | adjustment._asdict())
 
 
 def harmonised(job: Job, cohort: Cohort, site: SiteSettings) -> dict[Path, Array]:
