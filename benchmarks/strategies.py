@@ -94,7 +94,11 @@ def runs(sites, base, variants, seed, part, hostile):
             environment = os.environ | {
                 "PYTHONPATH": os.pathsep.join([str(Path(__file__).parent / "parties"), *sys.path[1:]])
             }
-            federation.callback(federation.enter_context(subprocess.Popen(command, env=environment)).terminate)
+            federation.callback(
+                federation.enter_context(
+                    subprocess.Popen(command, env=environment, stderr=subprocess.DEVNULL)
+                ).terminate
+            )
         for variant in variants:
             keys = {"name": "benchmark", "label": "age", "sites": list(sites), "seed": seed}
             found, guessed = errors(federation, plan := parse_plan(base | keys | yaml.safe_load(variant)), part)

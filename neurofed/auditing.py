@@ -15,8 +15,10 @@ def audit(*, state: StrPath, run: str = "", expect: str | Iterable[str] = ()) ->
     `expect` has digests that were noted elsewhere, as in a run's result.json. A log that was written anew lacks them.
     """
     log, entries = AuditLog(Path(state)), []
-    if not log.path.exists() and not Path(state, "format").exists():
-        raise NeuroFedError(f"{state} has no audit log. Give --state the state folder of a node or a coordinator.")
+    if not log.path.exists():
+        used = "If anything has happened there, it was deleted."
+        cure = used if Path(state, "format").exists() else "Give --state the state folder of a node or a coordinator."
+        raise NeuroFedError(f"{state} has no audit log. {cure}")
     missing = set(expect.replace(",", " ").split() if isinstance(expect, str) else expect)
     for entry in log.read():
         missing.discard(entry["digest"])

@@ -58,7 +58,7 @@ def approve(digest: str = "", *, state: StrPath, decline: bool = False, all: boo
 
 
 def pause(*, state: StrPath) -> None:
-    """Nothing but heartbeats leaves until `resume`, across restarts too. A run waits, or goes on without the site."""
+    """No figures or weights leave until `resume`, across restarts too. A run waits, or goes on without the site."""
     write_private(_site(state).state / PAUSE_FILE, b"")
     AuditLog(Path(state)).add("paused")
 

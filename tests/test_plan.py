@@ -122,3 +122,13 @@ def test_an_invitation_survives_mail_but_not_damage(tmp_path):
             read_invitation(damaged, Role.SITE)
     with pytest.raises(NeuroFedError, match="There is no file"):
         read_invitation(tmp_path / "typo", Role.SITE)
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["privacy: {epsilon:8}", "privacy: {secure_aggregation}", "where: {sex:F}", "strategy: {name: fedprox, mu: 0,1}"],
+)
+def test_a_slip_between_braces_loses_no_setting_in_silence(tmp_path, line):
+    (tmp_path / "plan.yaml").write_text(f"name: x\ninput: {{modality: T1w}}\nlabel: age\nmodel: sfcn\n{line}\n")
+    with pytest.raises(NeuroFedError, match=r"line 5 .* has no value"):
+        load_plan(tmp_path / "plan.yaml")

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import subprocess
 
 import numpy as np
@@ -57,7 +58,9 @@ def policy(site):
 def test_a_label_that_was_not_named_and_a_cohort_too_small(site, policy):
     assert site.begin(label="sex") == "label_not_offered"
     assert site.begin(where={"age": {"max": sorted(site.ages.values())[3]}}) == "cohort_too_small"
+    assert site.begin() == "done"
     policy("min_cohort: 61")
+    assert site.ask(constant(0), train={"round": 1}) == "cohort_too_small"
     assert site.begin() == "cohort_too_small"
 
 
@@ -71,6 +74,12 @@ def test_a_label_that_was_not_named_and_a_cohort_too_small(site, policy):
         ("tasks: [train, test]", {"sites": ["a", "b"], "compare": "single"}, "policy_task"),
         ("until: 2020-01-01", {}, "policy_expired"),
         ("secure_aggregation: yes", {}, "masks_required"),
+        ("peers: {}", {}, "masks_required"),
+        ("max_rounds: 1", {}, "policy_task"),
+        ("tasks: train, test", {"sites": ["a", "b"], "min_sites": 1}, "policy_task"),
+        ("min_cohort: 1.000", {}, "policy_unreadable"),
+        ("format: [1]", {}, "policy_unreadable"),
+        ("researchers: grace, ada\ninputs: t1w\napprove: When needed", {}, "done"),
         ("epsilon: 3", {}, "noise_required"),
         ("researchers:\nuntil: 2999-01-01", {}, "policy_unreadable"),
         ("reserchers: grace", {}, "policy_unreadable"),
@@ -105,6 +114,12 @@ def test_a_sweep_of_validations_and_tests_and_too_many_ridge_rounds(site):
     assert site.ask(constant(1), test={}) == "query_refused"
 
 
+def test_the_labels_scales_cannot_change_within_a_run(site):
+    assert (site.begin(), site.ask(constant(0), train={"round": 1})) == ("done", "done")
+    chosen = [{"mean": 51, "sd": 15, "offset": 50, "factor": 15}]
+    assert site.ask(constant(0), validate={"round": 1}, scales=chosen) == "query_refused"
+
+
 def test_combats_sums_are_refused_to_a_plan_without_it(site):
     assert site.begin() == "done"
     assert site.ask(None, harmonise={"stage": "STAGE_COVARIATES"}) == "query_refused"
@@ -130,6 +145,9 @@ def test_masks_cannot_be_switched_off_or_opened_with_keys_of_the_coordinators_ow
     own = site.answer.result.key
     assert site.ask(constant(0), train={"round": 1}, masking={"keys": [own]}) == "query_refused"
     assert site.ask(constant(0), train={"round": 1}, masking={"keys": [own] * 3}) == "peer_unknown"
+    assert site.ask(constant(0), train={"round": 1}, masking={"keys": [own] * 3, "worth": 2}) == "query_refused"
+    tried = [site.ask(constant(0), train={"round": 1}, masking={"keys": [own] * 3, "peaks": [n, n]}) for n in range(5)]
+    assert tried == ["peer_unknown"] * 4 + ["query_refused"]
     site.terms["plan"] = json.dumps(json.loads(site.terms["plan"]) | {"privacy": {}})
     assert site.ask(constant(0), train={"round": 2}) == "masks_required"
     assert site.begin(**MASKED | {"sites": ["a", "b"]}) == "plan_not_understood"
@@ -169,6 +187,25 @@ def test_a_cohort_that_is_one_person_different_waits_for_approval(site):
     neurofed.approve(waiting.digest, state=site.state)
     assert site.ask(prepare={}) == "done"
     assert site.begin(name="the same people again", **all_but_one) == "done"
+
+
+def test_which_conditions_wait_says_nothing_of_the_oldest_age(site):
+    ages = sorted(site.ages.values())
+    assert site.begin(where={"age": {"max": ages[-1] + 1}}) == "awaiting_approval"
+    assert site.begin(where={"age": {"max": ages[20]}}) == "awaiting_approval"
+    first, second = neurofed.approve(state=site.state)
+    assert "nearly the same people" in first.summary["Why it waits"]
+    assert "is undecided" in second.summary["Why it waits"]
+    assert site.begin() == "done"
+    assert neurofed.approve(state=site.state) == [first, second]
+    for case in (first, second):
+        neurofed.approve(case.digest, state=site.state, decline=True)
+
+
+def test_a_node_that_had_a_policy_does_not_start_without_it(site, tmp_path):
+    shutil.copytree(site.state, tmp_path / "state", ignore=shutil.ignore_patterns("runs", "volumes"))
+    started = cli("node", "--state", tmp_path / "state", "--data", site.folder / "data", "--labels=age")
+    assert (started.returncode, "Give --policy again" in started.stderr) == (1, True)
 
 
 def test_a_wide_cut_that_moves_one_test_person_waits_too(site):

@@ -116,6 +116,7 @@ class AtSite:
         )
         self.plan, self.forgets = parse_plan(plan(sites=["a"], rounds=4, **MLP | keys)), forgets
         self.site = Site(self.settings)
+        self.ask(prepare={})
         self.first = self.ask(initialise={})[1]
 
     def ask(self, model=None, **task):
@@ -138,6 +139,12 @@ def test_a_site_that_is_killed_around_every_round_and_misses_one_sends_the_same(
             model = site.train(model, number)[1]
         digests.append(model.digest)
     assert digests[0] == digests[1]
+
+
+def test_a_round_that_would_reach_two_people_is_refused(data, tmp_path):
+    site = AtSite(data, tmp_path / "state", strategy="scaffold", training={"steps": 1, "batch_size": 2})
+    with pytest.raises(NeuroFedError, match="only 2 people"):
+        site.train(site.first, 1)
 
 
 def test_fedprox_keeps_a_site_nearer_to_the_shared_model(data, tmp_path):

@@ -28,6 +28,7 @@ _EXPLANATIONS = {
     task_pb2.FAILURE_COHORT_TOO_SMALL: (
         "has too few people with a scan and the label. The site's log says who was skipped and why"
     ),
+    task_pb2.FAILURE_ROUND_TOO_SMALL: "would train on too few people in a round. Raise `training.steps`",
     task_pb2.FAILURE_GRID_TOO_COARSE: (
         "preprocessed its scans to a coarser grid than the plan's. Use a coarser plan, "
         "or ask the site to give its node the raw scans"
@@ -48,7 +49,7 @@ _EXPLANATIONS = {
     task_pb2.FAILURE_DECLINED: "declined this plan. Ask its steward why",
     task_pb2.FAILURE_PAUSED: "is paused by its steward",
     task_pb2.FAILURE_POLICY_RESEARCHER: "does not accept plans from this researcher. Ask its steward",
-    task_pb2.FAILURE_POLICY_TASK: "does not allow this kind of task, input or label. Ask its steward",
+    task_pb2.FAILURE_POLICY_TASK: "does not allow this task, input or label, or so many rounds. Ask its steward",
     task_pb2.FAILURE_POLICY_EXPIRED: "has passed the last day of its policy. Ask its steward to extend it",
     task_pb2.FAILURE_POLICY_UNREADABLE: "cannot read its own policy. The site's log says what to correct",
     task_pb2.FAILURE_MASKS_REQUIRED: "requires secure aggregation. Add `privacy: {secure_aggregation: true}`",

@@ -54,6 +54,12 @@ def _as_method(given: Any) -> Any:
     return {"method": given.casefold()} if isinstance(given, str) else given
 
 
+def _as_width(given: Any) -> Any:
+    """`8`, `8 bit` and `8-Bits` all mean `8bit`."""
+    typed = str(given).strip().casefold()
+    return f"{found[1]}bit" if (found := re.fullmatch(r"(\d+)([- ]?bits?)?", typed)) else typed
+
+
 class Plan(Section):
     """A NeuroFed plan."""
 
@@ -101,6 +107,8 @@ class Plan(Section):
     """Sets the defaults under `training`."""
     training: Training = Training()
     privacy: Privacy = Privacy()
+    compression: Annotated[Literal["none", "16bit", "8bit"], BeforeValidator(_as_width)] = "none"
+    """For slow links: each round's changes travel in so many bits, in both directions."""
 
     @model_validator(mode="before")
     @classmethod
@@ -195,6 +203,8 @@ class Plan(Section):
             and bool(
                 self.test_sites or recipe.resamples or recipe.averaged_share < 1 or {*self.compare} - {"demographics"}
             ),
+            "Secure aggregation needs 32 bits for each weight, so it cannot go with `compression`.": masked
+            and self.compression != "none",
             "`privacy.epsilon` protects `model: mlp` and `transfer: shallow`, and no other training.": noised
             and not (self.model == "mlp" or self.transfer == "shallow"),
             "`privacy.epsilon` covers one model, so it cannot go with `compare` or `training.resamples`.": noised

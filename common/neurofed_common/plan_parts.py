@@ -1,5 +1,6 @@
 """The sections of a plan, and the kinds of value in it."""
 
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, NamedTuple, Self, get_args
 
@@ -64,6 +65,8 @@ class Section(BaseModel):
                         f'"{key}" belongs under `{"training" if key in Training.model_fields else "input"}`.'
                     )
                 raise ValueError(f'unknown key "{key}". {suggest(str(key), cls.model_fields)}')
+            if cls.model_fields[key].annotation in (int, int | None) and re.fullmatch(r"\d+\.000", str(given[key])):
+                raise ValueError(f"`{key}: {given[key]}` could mean two numbers. Write it with digits alone.")
         return given
 
 

@@ -21,6 +21,7 @@ MAX_TENSORS = 10_000  # DenseNet121 has 727
 MAX_PAYLOAD_BYTES = 4 * 2**30
 MAX_NAME_LENGTH = 200
 MAX_DIMENSIONS = 8
+VARIANCES = ("running_var", "variance")  # how the names of tensors end that are never negative
 
 Array = NDArray[Any]
 Payload = NDArray[np.uint8]
@@ -144,6 +145,11 @@ class Tensors:
         for name, view in packed.arrays().items():
             view[...] = arrays[name]
         return packed
+
+    @classmethod
+    def of(cls, name: str, array: Array) -> Self:
+        """One flat array, without a copy."""
+        return cls(Layout((Spec(name, array.dtype.name, array.shape),)), array.view(np.uint8))
 
     @classmethod
     def from_file(cls, layout: Layout, path: Path) -> Self:

@@ -42,11 +42,15 @@ class _Loader(yaml.BaseLoader):
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
-        for key, _ in node.value:
+        for key, value in node.value:
             if not isinstance(key, yaml.ScalarNode):
                 raise yaml.MarkedYAMLError(problem="a key must be one word or phrase", problem_mark=key.start_mark)
             if key.value in seen:
                 raise yaml.MarkedYAMLError(problem=f'"{key.value}" is given twice', problem_mark=key.start_mark)
+            # As in {epsilon:8} and {mu: 0,1}, which would otherwise lose a setting in silence.
+            if node.flow_style and isinstance(value, yaml.ScalarNode) and not (value.value or value.style):
+                problem = f"{key.value!r:.60} has no value (a colon needs a space after it, and a decimal a point)"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
             seen.add(key.value)
         node.value = [(key, value) for key, value in node.value if not self.is_blank(value)]
         return super().construct_mapping(node, deep)

@@ -12,15 +12,15 @@ from neurofed_common.errors import NeuroFedError, SiteError
 from neurofed_common.files import empty_folder
 from neurofed_common.fixed_point import masked_layout
 from neurofed_common.plan import parse_plan
-from neurofed_common.steps import is_masked
-from neurofed_common.tensors import Layout, TensorError, Tensors
+from neurofed_common.steps import codec_for, is_masked
+from neurofed_common.tensors import Array, Layout, TensorError, Tensors
 from neurofed_common.v1.run_pb2 import Run
 from neurofed_common.v1.task_pb2 import FAILURE_KEY_LOST, Failure, Masking, Result, Task
 from neurofed_coordinator import secure_sum
 from neurofed_coordinator.average import weighted_mean
 from neurofed_coordinator.plausible import require_plausible
 from neurofed_coordinator.sites import Sites
-from neurofed_coordinator.step import Quorum, Step, Wanted
+from neurofed_coordinator.step import Quorum, Shortcut, Step, Wanted
 
 Tasks = Mapping[str, Task]
 Results = dict[str, Result]
@@ -60,6 +60,7 @@ class Federation:
         self._arms = arms_of(self.plan)
         self._sites = sites
         self._spools = spools
+        self._shortcut: Shortcut | None = None
 
     def step_for(self, site: str) -> Step | None:
         return next((step for step in self.steps if site in step.waiting_for), None)
@@ -81,6 +82,16 @@ class Federation:
         if is_masked(self.plan, task):
             mean, results = await self._masked(tasks, model, tensors=True)
             assert mean
+        elif model and task.HasField("train") and (codec := codec_for(self.plan, model.layout)):
+            files = {site: self._spools / f"expanded-{index}" for index, site in enumerate(sorted(weights))}
+
+            def expand(site: str, changes: Tensors) -> None:
+                self._check(site, tasks[site], model, update := codec.decode(model, changes))
+                files[site].write_bytes(update.payload.data)
+
+            results = (await self._complete(tasks, model, Wanted(weights, codec.layout, expand))).results
+            updates = [Update(file, weights[site], results[site]) for site, file in files.items() if site in results]
+            mean = await asyncio.to_thread(fold, model.layout, updates)
         else:
             layout = model.layout if model and not task.HasField("initialise") else None
             wanted = Wanted(weights, layout, lambda site, update: self._check(site, tasks[site], model, update))
@@ -93,6 +104,15 @@ class Federation:
             mean = await asyncio.to_thread(fold, layout, updates)
         await asyncio.to_thread(empty_folder, self._spools)
         return mean, results
+
+    def as_sent(self, before: Tensors, model: Tensors, residual: Array | None) -> tuple[Tensors, Array | None]:
+        """The model as the sites will get it, and what compression has left out of it so far."""
+        if not (codec := codec_for(self.plan, model.layout)):
+            return model, None
+        changes, residual = codec.encode(before, model, residual)
+        rounded = codec.decode(before, changes)
+        self._shortcut = Shortcut(before.digest, rounded.digest, changes)
+        return rounded, residual
 
     def _check(self, site: str, task: Task, model: Tensors | None, update: Tensors) -> None:
         if not (model and task.HasField("train")):
@@ -151,7 +171,8 @@ class Federation:
         return Quorum(needed, among, deadline or math.inf)
 
     async def _complete(self, tasks: Tasks, model: Tensors | None, wanted: Wanted) -> Step:
-        step = Step(self.run, self.plan, tasks, model, wanted, self._quorum(tasks, wanted), self._sites, self._spools)
+        quorum = self._quorum(tasks, wanted)
+        step = Step(self.run, self.plan, tasks, model, wanted, quorum, self._sites, self._spools, self._shortcut)
         self.steps.append(step)
         self._sites.wake(tasks)
         try:

@@ -7,13 +7,12 @@ import numpy as np
 
 from neurofed_common.fixed_point import BLOCK
 from neurofed_common.plan import Plan
-from neurofed_common.tensors import Array, TensorError, Tensors
+from neurofed_common.tensors import VARIANCES, Array, TensorError, Tensors
 from neurofed_common.v1.task_pb2 import Task
 
 # One step of Adam moves a weight by at most (1 − β₁) / √((1 − β₂)(1 − β₁²/β₂)) = 7.3 learning rates.
 _RATES_A_STEP = 10
 _UNTRAINED_FACTOR = 1e6  # statistics and ridge's weights have no such law, and may grow this much in a round
-_VARIANCES = ("running_var", "variance")
 
 
 def _furthest(before: Array, after: Array) -> float:
@@ -44,5 +43,5 @@ def require_plausible(
             limit += size * (recipe.weight_decay * travel + 1e-3 if trained else _UNTRAINED_FACTOR)
             if moved > limit:
                 raise TensorError(f'tensor "{name}" moved by {moved:.3g}, where a round allows {limit:.3g}')
-        if name.endswith(_VARIANCES) and not trained and after.min() < min(0, before.min()):
+        if name.endswith(VARIANCES) and not trained and after.min() < min(0, before.min()):
             raise TensorError(f'tensor "{name}" has a negative variance')

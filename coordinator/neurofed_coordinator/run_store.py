@@ -17,6 +17,8 @@ from neurofed_common.weights import Noted, load_weights, save_weights
 
 log = logging.getLogger(__name__)
 
+_RESIDUAL = ".residual"
+
 
 class DamagedError(NeuroFedError):
     """A file that the run cannot go on without, until the operator puts it back."""
@@ -25,6 +27,7 @@ class DamagedError(NeuroFedError):
 class Checkpoint(NamedTuple):
     model: Tensors  # as the sites get it
     state: dict[str, Array]  # the strategy's
+    residual: Array | None = None  # what compression has left out of the model
 
 
 def _twin(path: Path) -> Path:
@@ -106,13 +109,15 @@ class RunStore:
         return self._folder / f"{run_id}.{arm}.{number}.safetensors"
 
     def save_checkpoint(self, run_id: str, arm: int, number: int, checkpoint: Checkpoint) -> None:
-        whole = extras.joined(checkpoint.model, extras.STATE, checkpoint.state)
+        owed = {} if checkpoint.residual is None else {_RESIDUAL: checkpoint.residual}
+        whole = extras.joined(checkpoint.model, extras.STATE, checkpoint.state | owed)
         _save(self._checkpoint(run_id, arm, number), Noted(whole, {}))
 
     def resume(self, run_id: str, arm: int, number: int) -> Checkpoint:
         whole = _load(self._checkpoint(run_id, arm, number)).tensors
         state = {name: array.copy() for name, array in extras.group(whole, extras.STATE).items()}
-        return Checkpoint(extras.without(whole, extras.STATE), state)
+        residual = state.pop(_RESIDUAL, None)
+        return Checkpoint(extras.without(whole, extras.STATE), state, residual)
 
     def load_checkpoint(self, run_id: str, arm: int, number: int) -> Tensors:
         """As a researcher gets it: with what ComBat fitted, and without what only training needs."""

@@ -15,6 +15,7 @@ from neurofed_coordinator.members import Members
 log = logging.getLogger(__name__)
 
 LOST_SECONDS = 15  # longer than a node waits between two tries to connect
+_SILENT_SECONDS = 30  # for an open stream, whose heartbeats may queue behind chunks
 
 
 @dataclass(eq=False)
@@ -23,6 +24,7 @@ class Attendance:
 
     heartbeat: Heartbeat = field(default_factory=Heartbeat)
     news: asyncio.Event = field(default_factory=asyncio.Event)
+    heard_at: float = field(default_factory=time.monotonic)
 
 
 @dataclass
@@ -60,8 +62,9 @@ class Sites:
                 log.info('Site "%s" is offline.', name, extra={"site": name})
 
     def is_lost(self, name: str) -> bool:
-        gone = name not in self.attending and time.monotonic() - self._seen_at[name] > LOST_SECONDS
-        return gone or name not in self._members
+        attendance = self.attending.get(name)
+        deadline = attendance.heard_at + _SILENT_SECONDS if attendance else self._seen_at[name] + LOST_SECONDS
+        return time.monotonic() > deadline or name not in self._members
 
     def wake(self, names: Container[str] | None = None) -> None:
         """Have these sites' streams, or else all, look again at what their site should be doing."""

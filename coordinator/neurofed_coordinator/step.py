@@ -51,6 +51,15 @@ class Wanted:
     check: Callable[[str, Tensors], None] = lambda _, update: update.require_finite()
 
 
+@dataclass(frozen=True)
+class Shortcut:
+    """The changes that turn the model whose digest is `base` into the one whose digest is `target`."""
+
+    base: str
+    target: str
+    changes: Tensors
+
+
 @dataclass
 class _Upload:
     result: Result
@@ -70,9 +79,11 @@ class Step:
         quorum: Quorum,
         sites: Sites,
         spools: Path,
+        shortcut: Shortcut | None,
     ) -> None:
         self.run = run
-        self.model = model
+        self._model = model
+        self._shortcut = shortcut if shortcut and model and shortcut.target == model.digest else None
         self.ids = {site: step_id(run.id, task, model.digest if model else "") for site, task in tasks.items()}
         self.waiting_for = set(tasks)
         self.results: dict[str, Result] = {}
@@ -86,14 +97,20 @@ class Step:
         self._closed = asyncio.Event()
 
     def assignment(self, site: str) -> Assignment:
+        way = self._shortcut
         return Assignment(
             step_id=self.ids[site],
             plan=self.run.plan,
             task=self._tasks[site],
-            model=self.model.manifest if self.model else None,
+            model=self._model.manifest if self._model else None,
             submitter=self.run.submitter,
             attachments=self.run.attachments,
+            shortcut=node_pb2.Shortcut(base=way.base, changes=way.changes.digest) if way else None,
         )
+
+    def download(self, digest: str) -> Tensors | None:
+        offered = self._model, self._shortcut.changes if self._shortcut else None
+        return next((tensors for tensors in offered if tensors and tensors.digest == digest), None)
 
     async def finished(self) -> None:
         deadline, partial = time.monotonic() + self._quorum.deadline, self._quorum.needed < len(self._tasks)
@@ -103,7 +120,7 @@ class Step:
             lost = {site for site in self.waiting_for if site in self.troubles or self._sites.is_lost(site)}
             if self._is_quorate(self.results) and (lost == self.waiting_for or time.monotonic() > deadline):
                 for site in self.waiting_for:
-                    late = site in self._sites.attending
+                    late = site in self._sites.attending and not self._sites.is_lost(site)
                     self.troubles.setdefault(site, task_pb2.FAILURE_LATE if late else task_pb2.FAILURE_OFFLINE)
                 self.waiting_for.clear()
         if self._failure:
@@ -172,8 +189,8 @@ class Step:
 
     def _spool(self, site: str, manifest: Manifest) -> Spool:
         expected = self._wanted.layout
-        if self.model and expected is self.model.layout and manifest.tensors == self.model.manifest.tensors:
-            layout = self.model.layout
+        if self._model and expected is self._model.layout and manifest.tensors == self._model.manifest.tensors:
+            layout = self._model.layout
         else:
             layout = Layout.from_manifest(manifest)
             (expected or layout).require_same(layout)

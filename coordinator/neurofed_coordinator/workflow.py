@@ -158,8 +158,9 @@ async def _average(federation: Federation, now: Checkpoint, index: int, schedule
     }
     by_size = recipe.weighting == "size" and len(averaged) > 1
     weights = {site: run.cohorts[site].train.scans * run.scan_worth.get(site, 1) if by_size else 1 for site in averaged}
-    now, trained = await aggregate(federation, arm.plan, tasks, now, weights)
-    return now, Round(
+    exact, trained = await aggregate(federation, arm.plan, tasks, now, weights)
+    model, residual = await asyncio.to_thread(federation.as_sent, now.model, exact.model, now.residual)
+    return Checkpoint(model, exact.state, residual), Round(
         arm=index,
         number=number,
         learning_rate=sum(rates.values()) / len(rates),

@@ -53,7 +53,8 @@ def _print_label(result: "RunResult", label: str) -> None:
     ]
     for name, test in tests.items():
         if not test:
-            rows.append((name, "too few", "", "", ""))
+            absent = any(absence.site == name and absence.test for absence in result.absences)
+            rows.append((name, "absent" if absent else "too few", "", "", ""))
         elif has_classes:
             rows.append((name, str(test.auc_n or "too few"), ratio(test.auc), ratio(test.balanced_accuracy), ""))
         else:

@@ -34,7 +34,7 @@ def approve(
 
 
 def pause(state: NodeState) -> None:
-    """Let nothing but heartbeats leave this site, until `resume`."""
+    """Let no figures or weights leave this site, until `resume`."""
     neurofed.pause(state=state)
     print("Paused. `neurofed resume` lets the node go on.")
 

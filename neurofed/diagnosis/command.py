@@ -6,7 +6,7 @@ from neurofed.client import login_file
 from neurofed.defaults import StrPath
 from neurofed.diagnosis.findings import Blocked, Diagnosis, Finding
 from neurofed.diagnosis.handshake import check_handshake
-from neurofed.diagnosis.machine import check_disk, check_gpu
+from neurofed.diagnosis.machine import check_disk, check_gpu, check_steward
 from neurofed.diagnosis.membership import check_membership
 from neurofed.diagnosis.route import dial
 from neurofed_common.errors import NeuroFedError
@@ -63,4 +63,5 @@ def doctor(
         findings.append(check_gpu())
     if folder:
         findings.append(check_disk(folder))
+        findings += check_steward(folder)
     return Diagnosis(findings=findings)

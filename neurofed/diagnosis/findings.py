@@ -4,7 +4,7 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, computed_field
 
-Check = Literal["dns", "port", "proxy", "tls", "version", "clock", "certificate", "gpu", "disk"]
+Check = Literal["dns", "port", "proxy", "tls", "version", "clock", "certificate", "gpu", "disk", "steward"]
 
 
 class Finding(BaseModel, frozen=True):

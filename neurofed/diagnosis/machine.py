@@ -1,11 +1,16 @@
-"""The machine's GPU and disk."""
+"""The machine's GPU and disk, and what its steward has set."""
 
 import os
 import shutil
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 
 from neurofed.diagnosis.findings import Finding
+from neurofed_common.errors import NeuroFedError
+from neurofed_node.settings import SETTINGS_FILE, SiteSettings
+from neurofed_node.stewardship.policy import Policy
+from neurofed_node.stewardship.steward import PAUSE_FILE
 
 _LEAST_GB = 1  # a round of DenseNet121 keeps a few copies of its 45 MB
 _AMPLE_GB = 10  # with a thousand preprocessed scans
@@ -24,6 +29,16 @@ def check_disk(state: Path) -> Finding:
     if free < _AMPLE_GB:
         return Finding.warning("disk", "disk-low", f"Only {room}, which large models or many scans would fill. {cure}")
     return Finding.ok("disk", f"{room}.")
+
+
+def check_steward(state: Path) -> Iterator[Finding]:
+    if (state / PAUSE_FILE).exists():
+        yield Finding.warning("steward", "paused", "The node is paused. `neurofed resume` lets it go on.")
+    if (state / SETTINGS_FILE).exists():
+        try:
+            Policy.load(SiteSettings.model_validate_json((state / SETTINGS_FILE).read_bytes()).policy)
+        except NeuroFedError as error:
+            yield Finding.fault("steward", "policy-unreadable", str(error))
 
 
 def _driver_version() -> str | None:

@@ -2,9 +2,12 @@
 
 import logging
 from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
 
+from neurofed_common.files import replacing
 from neurofed_common.link import METADATA
-from neurofed_common.tensors import Layout, Payload
+from neurofed_common.steps import codec_for, plan_of
+from neurofed_common.tensors import Layout, Payload, Tensors
 from neurofed_common.transfer import DigestError, Spool, chunks
 from neurofed_common.v1 import node_pb2 as pb
 from neurofed_node.connection import Connection
@@ -26,24 +29,37 @@ class Courier:
 
     async def download(self, assignment: pb.Assignment, wanted: Callable[[], bool]) -> None:
         """Have the assignment's model in the workspace. The model validated in one round is trained in the next."""
-        digest, path = assignment.model.digest, self._workspace.model_file(assignment)
+        digest, path = assignment.model.digest, self._workspace.model_file(assignment.model.digest)
         if digest == self._held_digest and path.exists():
             return
-        self._held_digest = ""
+        self._held_digest, layout = "", Layout.from_manifest(assignment.model)
         self._vitals.begin(pb.ACTIVITY_DOWNLOADING)
-        spool = Spool(path, Layout.from_manifest(assignment.model), digest)
-        for attempts_left in reversed(range(_DOWNLOAD_ATTEMPTS)):
-            if not spool.whole:
-                await self._fill(spool, wanted)
-            try:
-                spool.verified()
-                break
-            except DigestError:
-                if not attempts_left:
-                    raise
+        if not await self._took_shortcut(assignment, layout, wanted):
+            await self._fetch(layout, digest, wanted)
         self._held_digest = digest
 
-    async def _fill(self, spool: Spool, wanted: Callable[[], bool]) -> None:
+    async def _took_shortcut(self, assignment: pb.Assignment, layout: Layout, wanted: Callable[[], bool]) -> bool:
+        """Not if the model before is missing here, or damaged."""
+        codec, base = codec_for(plan_of(assignment), layout), self._workspace.model_file(assignment.shortcut.base)
+        if not (codec and base.exists() and base.stat().st_size == layout.nbytes):
+            return False
+        changes = await self._fetch(codec.layout, assignment.shortcut.changes, wanted)
+        if (model := codec.decode(Tensors.from_file(layout, base), changes)).digest != assignment.model.digest:
+            return False
+        with replacing(self._workspace.model_file(model.digest), sync=False) as draft:
+            draft.write_bytes(model.payload.data)
+        return True
+
+    async def _fetch(self, layout: Layout, digest: str, wanted: Callable[[], bool]) -> Tensors:
+        spool = Spool(self._workspace.model_file(digest), layout, digest)
+        for _ in range(_DOWNLOAD_ATTEMPTS - 1):
+            with suppress(DigestError):
+                return await self._filled(spool, wanted)
+        return await self._filled(spool, wanted)
+
+    async def _filled(self, spool: Spool, wanted: Callable[[], bool]) -> Tensors:
+        if spool.whole:
+            return spool.verified()
         request = pb.DownloadRequest(digest=spool.digest, offset=spool.offset)
         call = self._connection.stub.Download(request, metadata=METADATA)
         try:
@@ -54,6 +70,7 @@ class Courier:
                     raise SupersededError("The run went on while its model was on the way.")
         finally:
             call.cancel()
+        return spool.verified()
 
     async def deliver(self, answer: pb.DeliverRequest, payload: Payload | None, paused: Callable[[], bool]) -> bool:
         """False if the step is still open, and should be tried again."""

@@ -108,7 +108,7 @@ class Participation:
         workspace.create()
         policy, task = self._steward.permit(order, workspace.folder), assignment.task
         masked, asked = is_masked(plan_of(assignment), task), first.assignment
-        queries.admit(asked, workspace.folder / "queries.json")
+        queries.admit(asked, task.masking if task.HasField("masking") else None, workspace.folder / "queries.json")
         answer = self._latest if self._latest and self._latest.step_id == asked.step_id else None
         if not (answer := answer or workspace.recall(asked.step_id)):
             if task.HasField("masking"):

@@ -28,6 +28,8 @@ from neurofed_node.worker.job import Job
 
 log = logging.getLogger(__name__)
 
+_HELD = "Another plan with a `where` is undecided. Seeing which conditions wait could show one person's value."
+
 
 def without_rare_labels(examples: Sequence[Example], min_subjects: int) -> list[Example]:
     """A label that too few training people have is not trained on here: its weights would be those people's."""
@@ -57,7 +59,8 @@ def _maps(job: Job) -> list[AtlasMap]:
         for index, notes in enumerate(job.task.prepare.maps)
     ]
     named = job.request.files[: len(job.plan.maps)] if job.request else None
-    if named is not None and tuple(Tensors.pack(one.arrays).digest for one in maps) != named:
+    digests = tuple(Tensors.pack(one.arrays).digest for one in maps)
+    if named is not None and (digests != named or len(maps) != len(job.plan.maps)):
         raise refusal("its maps are not those that came with the plan")
     return maps
 
@@ -111,16 +114,12 @@ def _recruit(site: SiteSettings, job: Job, threads: int) -> Cohort:
             f"Only {len({scan.person for scan in tensors.values})} people have a usable scan and a label, which leaves "
             f"under {site.min_subjects} to {'test' if held_out else 'train'} on. Correct the skipped, or add people.",
         )
-    if people_in(cohort.examples) < policy.min_cohort:
-        raise SiteError(
-            FAILURE_COHORT_TOO_SMALL,
-            f"Refused a cohort of {people_in(cohort.examples)}: the policy's `min_cohort` is {policy.min_cohort}.",
-        )
+    policy.require_enough(people_in(cohort.examples))
     if job.request:
-        ledger = Ledger(site.state / "ledger.json", cohort, plan, site.min_subjects)
-        if reason := ledger.exposure():
-            request = job.request.model_copy(update={"reason": reason, "cohort": ledger.digest})
-            Approvals(site.state).require(request, job.run_id)
+        ledger, approvals = Ledger(site.state / "ledger.json", cohort, plan, site.min_subjects), Approvals(site.state)
+        held = ledger.has_new_conditions and approvals.has_undecided_conditions(job.run_id)
+        if reason := ledger.exposure() or (_HELD if held else None):
+            approvals.require(job.request.model_copy(update={"reason": reason, "cohort": ledger.digest}), job.run_id)
         ledger.enter()
     log.info("Using %d scans, from %d people.", len(cohort.examples), people_in(cohort.examples))
     return cohort

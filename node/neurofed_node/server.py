@@ -1,11 +1,13 @@
 """Starts a node: its state folder, its enrolment, and its agent."""
 
 import asyncio
+import json
 from contextlib import nullcontext, suppress
 from pathlib import Path
 
 from neurofed_common.address import Address
 from neurofed_common.enrolment import join
+from neurofed_common.errors import NeuroFedError
 from neurofed_common.files import state_folder, write_private
 from neurofed_common.identity import Role
 from neurofed_common.invitation import is_missing_file
@@ -19,6 +21,15 @@ SITE_PERFORMER = "neurofed_node.worker.site:Site"
 _ENROLMENT_SECONDS = 5  # for a coordinator that was started at the same moment
 
 
+def _require_policy_kept(settings: SiteSettings) -> None:
+    last = settings.state / SETTINGS_FILE
+    if not settings.policy and last.exists() and (policy := json.loads(last.read_bytes()).get("policy")):
+        raise NeuroFedError(
+            f"This node last ran with the policy {policy}. Give --policy again. "
+            "To lift every limit, give a file that has only `format: 1`."
+        )
+
+
 async def serve(
     settings: SiteSettings,
     invitation: str | Path | None,
@@ -29,6 +40,7 @@ async def serve(
 ) -> None:
     """Serve until cancelled."""
     with state_folder(settings.state, "node", STATE_FORMAT):
+        _require_policy_kept(settings)
         path = settings.state / CREDENTIAL_FILE
         if path.exists() and invitation is not None and is_missing_file(invitation):
             invitation = None  # a used invitation may be deleted while the command line still names it

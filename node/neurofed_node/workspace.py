@@ -27,11 +27,11 @@ class Workspace:
         for folder in set(self.folder.parent.glob("*")) - {self.folder}:
             shutil.rmtree(folder)
 
-    def model_file(self, assignment: Assignment) -> Path:
-        return self._steps / f"{_file_name(assignment.model.digest)}.model"
+    def model_file(self, digest: str) -> Path:
+        return self._steps / f"{_file_name(digest)}.model"
 
     def model(self, assignment: Assignment) -> Tensors:
-        return Tensors.from_file(Layout.from_manifest(assignment.model), self.model_file(assignment))
+        return Tensors.from_file(Layout.from_manifest(assignment.model), self.model_file(assignment.model.digest))
 
     def key_file(self, step_id: str) -> Path:
         return self._steps / f"{_file_name(step_id)}.key"
@@ -69,4 +69,5 @@ class Workspace:
 
     def begin_round(self, assignment: Assignment) -> None:
         """A new round means that the coordinator has committed the last, and will not ask about it again."""
-        empty_folder(self._steps, keep=[self.model_file(assignment)])
+        needed = assignment.model.digest, assignment.shortcut.base, assignment.shortcut.changes
+        empty_folder(self._steps, keep=list(map(self.model_file, needed)))

@@ -1,6 +1,6 @@
 """Seeded faults, dealt to a run of scripted sites until it ends.
 
-python -m support.chaos FOLDER [--faults 200] [--seed 0] [--masked]
+python -m support.chaos FOLDER [--faults 200] [--seed 0] [--plan '{compression: 8bit}']
 """
 
 import argparse
@@ -15,6 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+import yaml
 
 import neurofed
 from neurofed_common.weights import load_weights
@@ -157,9 +158,8 @@ class Chaos:
         return again
 
 
-def shake(folder, faults, seed, masked):
+def shake(folder, faults, seed, keys):
     """Returns how many faults of each kind met each phase."""
-    keys = {"privacy": {"secure_aggregation": masked}}
     with Federation(folder) as federation:
         chaos = Chaos(federation, seed)
         calm, runs = chaos.train("calm", **keys), 0
@@ -176,10 +176,10 @@ if __name__ == "__main__":
     parser.add_argument("folder", type=Path)
     parser.add_argument("--faults", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--masked", action="store_true")
+    parser.add_argument("--plan", type=yaml.safe_load, default={}, help="keys to add to the plan, as YAML")
     arguments = parser.parse_args()
     arguments.folder.mkdir()
-    dealt = shake(arguments.folder, arguments.faults, arguments.seed, arguments.masked)
+    dealt = shake(arguments.folder, arguments.faults, arguments.seed, arguments.plan)
     print(f"{dealt.total()} faults, and every run ended with the undisturbed weights.")
     for axis in range(2):
         print(json.dumps(Counter(key[axis] for key in dealt.elements())))

@@ -61,7 +61,7 @@ class Rogue(NodeServiceServicer):
 
     def ask(self, model=None, manifest=None, given_id=None, **task):
         """ "done", or the name of the failure. The whole answer is kept in `answer`."""
-        self.model, run, task = model, f"run-{self.runs}", Task(scales=SCALES, **task)
+        self.model, run, task = model, f"run-{self.runs}", Task(**{"scales": SCALES} | task)
         manifest = manifest or (model and model.manifest)
         step = given_id or step_id(run, task, manifest.digest if manifest else "")
         assignment = pb.Assignment(step_id=step, task=task, model=manifest, **self.terms)

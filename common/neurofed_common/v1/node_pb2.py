@@ -26,19 +26,19 @@ from neurofed_common.v1 import task_pb2 as neurofed_dot_v1_dot_task__pb2
 from neurofed_common.v1 import tensors_pb2 as neurofed_dot_v1_dot_tensors__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16neurofed/v1/node.proto\x12\x0bneurofed.v1\x1a\x16neurofed/v1/task.proto\x1a\x19neurofed/v1/tensors.proto\"\xca\x01\n\tHeartbeat\x12\'\n\x08\x61\x63tivity\x18\x01 \x01(\x0e\x32\x15.neurofed.v1.Activity\x12\x10\n\x08progress\x18\x02 \x01(\x02\x12#\n\x06\x64\x65vice\x18\x03 \x01(\x0e\x32\x13.neurofed.v1.Device\x12\x1d\n\x03gpu\x18\x04 \x01(\x0b\x32\x10.neurofed.v1.Gpu\x12-\n\x07seconds\x18\x05 \x01(\x0b\x32\x1c.neurofed.v1.ActivitySeconds\x12\x0f\n\x07retries\x18\x06 \x01(\r\"Q\n\x03Gpu\x12\x13\n\x0butilisation\x18\x01 \x01(\x02\x12\x19\n\x11memory_used_bytes\x18\x02 \x01(\x04\x12\x1a\n\x12memory_total_bytes\x18\x03 \x01(\x04\"}\n\x0f\x41\x63tivitySeconds\x12\x0c\n\x04idle\x18\x01 \x01(\x01\x12\x13\n\x0b\x64ownloading\x18\x02 \x01(\x01\x12\x11\n\tpreparing\x18\x03 \x01(\x01\x12\x10\n\x08training\x18\x04 \x01(\x01\x12\x0f\n\x07scoring\x18\x05 \x01(\x01\x12\x11\n\tuploading\x18\x06 \x01(\x01\":\n\rAttendRequest\x12)\n\theartbeat\x18\x01 \x01(\x0b\x32\x16.neurofed.v1.Heartbeat\"M\n\x0e\x41ttendResponse\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12+\n\nassignment\x18\x02 \x01(\x0b\x32\x17.neurofed.v1.Assignment\"\x9a\x01\n\nAssignment\x12\x0f\n\x07step_id\x18\x01 \x01(\t\x12\x0c\n\x04plan\x18\x02 \x01(\t\x12\x1f\n\x04task\x18\x03 \x01(\x0b\x32\x11.neurofed.v1.Task\x12$\n\x05model\x18\x04 \x01(\x0b\x32\x15.neurofed.v1.Manifest\x12\x11\n\tsubmitter\x18\x05 \x01(\t\x12\x13\n\x0b\x61ttachments\x18\x06 \x03(\t\"1\n\x0f\x44ownloadRequest\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\x12\x0e\n\x06offset\x18\x02 \x01(\x04\"!\n\x10\x44ownloadResponse\x12\r\n\x05\x63hunk\x18\x01 \x01(\x0c\"\x82\x01\n\x0e\x44\x65liverRequest\x12\x0f\n\x07step_id\x18\x01 \x01(\t\x12#\n\x06result\x18\x02 \x01(\x0b\x32\x13.neurofed.v1.Result\x12&\n\x07tensors\x18\x03 \x01(\x0b\x32\x15.neurofed.v1.Manifest\x12\x12\n\naudit_head\x18\x04 \x01(\t\"P\n\x07Receipt\x12%\n\x07verdict\x18\x01 \x01(\x0e\x32\x14.neurofed.v1.Verdict\x12\x0e\n\x06offset\x18\x02 \x01(\x04\x12\x0e\n\x06reason\x18\x03 \x01(\t\"8\n\x0f\x44\x65liverResponse\x12%\n\x07receipt\x18\x01 \x01(\x0b\x32\x14.neurofed.v1.Receipt\"?\n\rUploadRequest\x12\x0f\n\x07step_id\x18\x01 \x01(\t\x12\x0e\n\x06offset\x18\x02 \x01(\x04\x12\r\n\x05\x63hunk\x18\x03 \x01(\x0c\"7\n\x0eUploadResponse\x12%\n\x07receipt\x18\x01 \x01(\x0b\x32\x14.neurofed.v1.Receipt*\xae\x01\n\x08\x41\x63tivity\x12\x18\n\x14\x41\x43TIVITY_UNSPECIFIED\x10\x00\x12\x11\n\rACTIVITY_IDLE\x10\x01\x12\x18\n\x14\x41\x43TIVITY_DOWNLOADING\x10\x02\x12\x16\n\x12\x41\x43TIVITY_PREPARING\x10\x03\x12\x15\n\x11\x41\x43TIVITY_TRAINING\x10\x04\x12\x14\n\x10\x41\x43TIVITY_SCORING\x10\x05\x12\x16\n\x12\x41\x43TIVITY_UPLOADING\x10\x06*A\n\x06\x44\x65vice\x12\x16\n\x12\x44\x45VICE_UNSPECIFIED\x10\x00\x12\x0e\n\nDEVICE_CPU\x10\x01\x12\x0f\n\x0b\x44\x45VICE_CUDA\x10\x02*\x96\x01\n\x07Verdict\x12\x17\n\x13VERDICT_UNSPECIFIED\x10\x00\x12\x14\n\x10VERDICT_ACCEPTED\x10\x01\x12\x18\n\x14VERDICT_SEND_PAYLOAD\x10\x02\x12\x16\n\x12VERDICT_NOT_WANTED\x10\x03\x12\x13\n\x0fVERDICT_REFUSED\x10\x04\x12\x15\n\x11VERDICT_TRY_AGAIN\x10\x05\x32\xaa\x02\n\x0bNodeService\x12\x45\n\x06\x41ttend\x12\x1a.neurofed.v1.AttendRequest\x1a\x1b.neurofed.v1.AttendResponse(\x01\x30\x01\x12I\n\x08\x44ownload\x12\x1c.neurofed.v1.DownloadRequest\x1a\x1d.neurofed.v1.DownloadResponse0\x01\x12\x44\n\x07\x44\x65liver\x12\x1b.neurofed.v1.DeliverRequest\x1a\x1c.neurofed.v1.DeliverResponse\x12\x43\n\x06Upload\x12\x1a.neurofed.v1.UploadRequest\x1a\x1b.neurofed.v1.UploadResponse(\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16neurofed/v1/node.proto\x12\x0bneurofed.v1\x1a\x16neurofed/v1/task.proto\x1a\x19neurofed/v1/tensors.proto\"\xca\x01\n\tHeartbeat\x12\'\n\x08\x61\x63tivity\x18\x01 \x01(\x0e\x32\x15.neurofed.v1.Activity\x12\x10\n\x08progress\x18\x02 \x01(\x02\x12#\n\x06\x64\x65vice\x18\x03 \x01(\x0e\x32\x13.neurofed.v1.Device\x12\x1d\n\x03gpu\x18\x04 \x01(\x0b\x32\x10.neurofed.v1.Gpu\x12-\n\x07seconds\x18\x05 \x01(\x0b\x32\x1c.neurofed.v1.ActivitySeconds\x12\x0f\n\x07retries\x18\x06 \x01(\r\"Q\n\x03Gpu\x12\x13\n\x0butilisation\x18\x01 \x01(\x02\x12\x19\n\x11memory_used_bytes\x18\x02 \x01(\x04\x12\x1a\n\x12memory_total_bytes\x18\x03 \x01(\x04\"}\n\x0f\x41\x63tivitySeconds\x12\x0c\n\x04idle\x18\x01 \x01(\x01\x12\x13\n\x0b\x64ownloading\x18\x02 \x01(\x01\x12\x11\n\tpreparing\x18\x03 \x01(\x01\x12\x10\n\x08training\x18\x04 \x01(\x01\x12\x0f\n\x07scoring\x18\x05 \x01(\x01\x12\x11\n\tuploading\x18\x06 \x01(\x01\":\n\rAttendRequest\x12)\n\theartbeat\x18\x01 \x01(\x0b\x32\x16.neurofed.v1.Heartbeat\"M\n\x0e\x41ttendResponse\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12+\n\nassignment\x18\x02 \x01(\x0b\x32\x17.neurofed.v1.Assignment\"\xc3\x01\n\nAssignment\x12\x0f\n\x07step_id\x18\x01 \x01(\t\x12\x0c\n\x04plan\x18\x02 \x01(\t\x12\x1f\n\x04task\x18\x03 \x01(\x0b\x32\x11.neurofed.v1.Task\x12$\n\x05model\x18\x04 \x01(\x0b\x32\x15.neurofed.v1.Manifest\x12\x11\n\tsubmitter\x18\x05 \x01(\t\x12\x13\n\x0b\x61ttachments\x18\x06 \x03(\t\x12\'\n\x08shortcut\x18\x07 \x01(\x0b\x32\x15.neurofed.v1.Shortcut\")\n\x08Shortcut\x12\x0c\n\x04\x62\x61se\x18\x01 \x01(\t\x12\x0f\n\x07\x63hanges\x18\x02 \x01(\t\"1\n\x0f\x44ownloadRequest\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\x12\x0e\n\x06offset\x18\x02 \x01(\x04\"!\n\x10\x44ownloadResponse\x12\r\n\x05\x63hunk\x18\x01 \x01(\x0c\"\x82\x01\n\x0e\x44\x65liverRequest\x12\x0f\n\x07step_id\x18\x01 \x01(\t\x12#\n\x06result\x18\x02 \x01(\x0b\x32\x13.neurofed.v1.Result\x12&\n\x07tensors\x18\x03 \x01(\x0b\x32\x15.neurofed.v1.Manifest\x12\x12\n\naudit_head\x18\x04 \x01(\t\"P\n\x07Receipt\x12%\n\x07verdict\x18\x01 \x01(\x0e\x32\x14.neurofed.v1.Verdict\x12\x0e\n\x06offset\x18\x02 \x01(\x04\x12\x0e\n\x06reason\x18\x03 \x01(\t\"8\n\x0f\x44\x65liverResponse\x12%\n\x07receipt\x18\x01 \x01(\x0b\x32\x14.neurofed.v1.Receipt\"?\n\rUploadRequest\x12\x0f\n\x07step_id\x18\x01 \x01(\t\x12\x0e\n\x06offset\x18\x02 \x01(\x04\x12\r\n\x05\x63hunk\x18\x03 \x01(\x0c\"7\n\x0eUploadResponse\x12%\n\x07receipt\x18\x01 \x01(\x0b\x32\x14.neurofed.v1.Receipt*\xae\x01\n\x08\x41\x63tivity\x12\x18\n\x14\x41\x43TIVITY_UNSPECIFIED\x10\x00\x12\x11\n\rACTIVITY_IDLE\x10\x01\x12\x18\n\x14\x41\x43TIVITY_DOWNLOADING\x10\x02\x12\x16\n\x12\x41\x43TIVITY_PREPARING\x10\x03\x12\x15\n\x11\x41\x43TIVITY_TRAINING\x10\x04\x12\x14\n\x10\x41\x43TIVITY_SCORING\x10\x05\x12\x16\n\x12\x41\x43TIVITY_UPLOADING\x10\x06*A\n\x06\x44\x65vice\x12\x16\n\x12\x44\x45VICE_UNSPECIFIED\x10\x00\x12\x0e\n\nDEVICE_CPU\x10\x01\x12\x0f\n\x0b\x44\x45VICE_CUDA\x10\x02*\x96\x01\n\x07Verdict\x12\x17\n\x13VERDICT_UNSPECIFIED\x10\x00\x12\x14\n\x10VERDICT_ACCEPTED\x10\x01\x12\x18\n\x14VERDICT_SEND_PAYLOAD\x10\x02\x12\x16\n\x12VERDICT_NOT_WANTED\x10\x03\x12\x13\n\x0fVERDICT_REFUSED\x10\x04\x12\x15\n\x11VERDICT_TRY_AGAIN\x10\x05\x32\xaa\x02\n\x0bNodeService\x12\x45\n\x06\x41ttend\x12\x1a.neurofed.v1.AttendRequest\x1a\x1b.neurofed.v1.AttendResponse(\x01\x30\x01\x12I\n\x08\x44ownload\x12\x1c.neurofed.v1.DownloadRequest\x1a\x1d.neurofed.v1.DownloadResponse0\x01\x12\x44\n\x07\x44\x65liver\x12\x1b.neurofed.v1.DeliverRequest\x1a\x1c.neurofed.v1.DeliverResponse\x12\x43\n\x06Upload\x12\x1a.neurofed.v1.UploadRequest\x1a\x1b.neurofed.v1.UploadResponse(\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'neurofed_common.v1.node_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_ACTIVITY']._serialized_start=1283
-  _globals['_ACTIVITY']._serialized_end=1457
-  _globals['_DEVICE']._serialized_start=1459
-  _globals['_DEVICE']._serialized_end=1524
-  _globals['_VERDICT']._serialized_start=1527
-  _globals['_VERDICT']._serialized_end=1677
+  _globals['_ACTIVITY']._serialized_start=1367
+  _globals['_ACTIVITY']._serialized_end=1541
+  _globals['_DEVICE']._serialized_start=1543
+  _globals['_DEVICE']._serialized_end=1608
+  _globals['_VERDICT']._serialized_start=1611
+  _globals['_VERDICT']._serialized_end=1761
   _globals['_HEARTBEAT']._serialized_start=91
   _globals['_HEARTBEAT']._serialized_end=293
   _globals['_GPU']._serialized_start=295
@@ -50,21 +50,23 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_ATTENDRESPONSE']._serialized_start=565
   _globals['_ATTENDRESPONSE']._serialized_end=642
   _globals['_ASSIGNMENT']._serialized_start=645
-  _globals['_ASSIGNMENT']._serialized_end=799
-  _globals['_DOWNLOADREQUEST']._serialized_start=801
-  _globals['_DOWNLOADREQUEST']._serialized_end=850
-  _globals['_DOWNLOADRESPONSE']._serialized_start=852
-  _globals['_DOWNLOADRESPONSE']._serialized_end=885
-  _globals['_DELIVERREQUEST']._serialized_start=888
-  _globals['_DELIVERREQUEST']._serialized_end=1018
-  _globals['_RECEIPT']._serialized_start=1020
-  _globals['_RECEIPT']._serialized_end=1100
-  _globals['_DELIVERRESPONSE']._serialized_start=1102
-  _globals['_DELIVERRESPONSE']._serialized_end=1158
-  _globals['_UPLOADREQUEST']._serialized_start=1160
-  _globals['_UPLOADREQUEST']._serialized_end=1223
-  _globals['_UPLOADRESPONSE']._serialized_start=1225
-  _globals['_UPLOADRESPONSE']._serialized_end=1280
-  _globals['_NODESERVICE']._serialized_start=1680
-  _globals['_NODESERVICE']._serialized_end=1978
+  _globals['_ASSIGNMENT']._serialized_end=840
+  _globals['_SHORTCUT']._serialized_start=842
+  _globals['_SHORTCUT']._serialized_end=883
+  _globals['_DOWNLOADREQUEST']._serialized_start=885
+  _globals['_DOWNLOADREQUEST']._serialized_end=934
+  _globals['_DOWNLOADRESPONSE']._serialized_start=936
+  _globals['_DOWNLOADRESPONSE']._serialized_end=969
+  _globals['_DELIVERREQUEST']._serialized_start=972
+  _globals['_DELIVERREQUEST']._serialized_end=1102
+  _globals['_RECEIPT']._serialized_start=1104
+  _globals['_RECEIPT']._serialized_end=1184
+  _globals['_DELIVERRESPONSE']._serialized_start=1186
+  _globals['_DELIVERRESPONSE']._serialized_end=1242
+  _globals['_UPLOADREQUEST']._serialized_start=1244
+  _globals['_UPLOADREQUEST']._serialized_end=1307
+  _globals['_UPLOADRESPONSE']._serialized_start=1309
+  _globals['_UPLOADRESPONSE']._serialized_end=1364
+  _globals['_NODESERVICE']._serialized_start=1764
+  _globals['_NODESERVICE']._serialized_end=2062
 # @@protoc_insertion_point(module_scope)

@@ -261,6 +261,7 @@ class Assignment(_message.Message):
     MODEL_FIELD_NUMBER: _builtins.int
     SUBMITTER_FIELD_NUMBER: _builtins.int
     ATTACHMENTS_FIELD_NUMBER: _builtins.int
+    SHORTCUT_FIELD_NUMBER: _builtins.int
     step_id: _builtins.str
     """A digest of the run, the task and the model, so a step that is asked again has the same id."""
     plan: _builtins.str
@@ -275,6 +276,10 @@ class Assignment(_message.Message):
 
     @_builtins.property
     def attachments(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def shortcut(self) -> Global___Shortcut:
+        """With compression: a shorter way to the model, for a site that holds the one before."""
+
     def __init__(
         self,
         *,
@@ -284,14 +289,39 @@ class Assignment(_message.Message):
         model: _tensors_pb2.Manifest | None = ...,
         submitter: _builtins.str = ...,
         attachments: _abc.Iterable[_builtins.str] | None = ...,
+        shortcut: Global___Shortcut | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "task", b"task"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "shortcut", b"shortcut", "task", b"task"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attachments", b"attachments", "model", b"model", "plan", b"plan", "step_id", b"step_id", "submitter", b"submitter", "task", b"task"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attachments", b"attachments", "model", b"model", "plan", b"plan", "shortcut", b"shortcut", "step_id", b"step_id", "submitter", b"submitter", "task", b"task"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Assignment: _TypeAlias = Assignment  # noqa: Y015
+
+@_typing.final
+class Shortcut(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BASE_FIELD_NUMBER: _builtins.int
+    CHANGES_FIELD_NUMBER: _builtins.int
+    base: _builtins.str
+    """The digest of the model that the changes apply to."""
+    changes: _builtins.str
+    """The digest of the changes, which Download also takes. Their layout follows from the model's."""
+    def __init__(
+        self,
+        *,
+        base: _builtins.str = ...,
+        changes: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["base", b"base", "changes", b"changes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Shortcut: _TypeAlias = Shortcut  # noqa: Y015
 
 @_typing.final
 class DownloadRequest(_message.Message):
@@ -349,7 +379,9 @@ class DeliverRequest(_message.Message):
     @_builtins.property
     def result(self) -> _task_pb2.Result: ...
     @_builtins.property
-    def tensors(self) -> _tensors_pb2.Manifest: ...
+    def tensors(self) -> _tensors_pb2.Manifest:
+        """With compression, trained weights come as their changes from the model in the assignment."""
+
     def __init__(
         self,
         *,

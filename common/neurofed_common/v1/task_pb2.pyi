@@ -62,6 +62,7 @@ class _FailureEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Failure.Value
     FAILURE_OFFLINE: _Failure.ValueType  # 33
     FAILURE_UPDATE_REFUSED: _Failure.ValueType  # 34
     FAILURE_PREPARED_DIFFERENTLY: _Failure.ValueType  # 35
+    FAILURE_ROUND_TOO_SMALL: _Failure.ValueType  # 36
 
 class Failure(_Failure, metaclass=_FailureEnumTypeWrapper):
     """Why a site did not do a task."""
@@ -103,6 +104,7 @@ FAILURE_LATE: Failure.ValueType  # 32
 FAILURE_OFFLINE: Failure.ValueType  # 33
 FAILURE_UPDATE_REFUSED: Failure.ValueType  # 34
 FAILURE_PREPARED_DIFFERENTLY: Failure.ValueType  # 35
+FAILURE_ROUND_TOO_SMALL: Failure.ValueType  # 36
 Global___Failure: _TypeAlias = Failure  # noqa: Y015
 
 @_typing.final

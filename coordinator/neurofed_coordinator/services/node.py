@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import time
 from collections.abc import AsyncIterator
 
 import grpc
@@ -53,9 +54,9 @@ class NodeService(NodeServiceServicer):
     async def Download(self, request: pb.DownloadRequest, context: Context) -> AsyncIterator[pb.DownloadResponse]:
         site = caller(context).name
         step = self._open_step(site)
-        if not (step and step.model and step.model.digest == request.digest):
+        if not (step and (tensors := step.download(request.digest))):
             raise NeuroFedError("That model is not part of this site's present assignment.")
-        for _, chunk in chunks(step.model.payload, request.offset):
+        for _, chunk in chunks(tensors.payload, request.offset):
             step.run.bytes_down += len(chunk)
             self._sites.tallies[site].bytes_down += len(chunk)
             yield pb.DownloadResponse(chunk=chunk)
@@ -84,7 +85,7 @@ async def _listen(requests: AsyncIterator[pb.AttendRequest], attendance: Attenda
     try:
         async for request in requests:
             request.DiscardUnknownFields()
-            attendance.heartbeat = request.heartbeat
+            attendance.heartbeat, attendance.heard_at = request.heartbeat, time.monotonic()
             await asyncio.sleep(_HEARTBEAT_SECONDS)
     finally:
         attendance.news.set()

@@ -1,5 +1,6 @@
 """Plans that wait for the steward. An approval is of a digest, so it covers exactly what was shown."""
 
+import json
 from datetime import UTC, datetime
 from importlib.metadata import entry_points
 from importlib.util import find_spec
@@ -17,6 +18,7 @@ from neurofed_common.v1.node_pb2 import Assignment
 from neurofed_common.v1.task_pb2 import FAILURE_AWAITING_APPROVAL, FAILURE_DECLINED, FAILURE_MODEL_NOT_INSTALLED
 
 FORMAT = 1
+_PROBES_KEPT = 20
 Decision = Literal["waiting", "approved", "declined"]
 
 
@@ -61,6 +63,11 @@ class Request(BaseModel, frozen=True):
     def digest(self) -> str:
         return blake3(self.model_dump_json().encode()).hexdigest(16)
 
+    @property
+    def is_probe(self) -> bool:
+        """Whether its waiting has told its author something about who meets its conditions."""
+        return bool(self.cohort and json.loads(self.plan).get("where"))
+
 
 class Case(BaseModel, frozen=True):
     format: int = FORMAT
@@ -99,10 +106,17 @@ class Approvals:
             if case.run == run:
                 _require_approved(case)
 
+    def _waiting_but(self, run: str) -> list[Request]:
+        return [case.request for case in self.cases() if case.decision == "waiting" and case.run != run]
+
+    def has_undecided_conditions(self, run: str) -> bool:
+        return any(request.is_probe for request in self._waiting_but(run))
+
     def forget_waiting_but(self, run: str) -> None:
-        for case in self.cases():
-            if case.decision == "waiting" and case.run != run:
-                self._file(case.request).unlink(missing_ok=True)
+        """The steward should see a probe even after its run was cancelled."""
+        waiting = self._waiting_but(run)
+        for request in set(waiting).difference([request for request in waiting if request.is_probe][-_PROBES_KEPT:]):
+            self._file(request).unlink(missing_ok=True)
 
     def find(self, digest: str) -> Case:
         start = digest.strip().lower()

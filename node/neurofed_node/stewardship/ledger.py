@@ -1,5 +1,6 @@
 """Whom earlier runs' figures have covered. Two means over groups that differ by one person give that person's value."""
 
+import json
 import secrets
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,6 +14,7 @@ from neurofed_common.plan import Plan
 from neurofed_node.datasets.cohort import Cohort
 
 FORMAT = 2
+_LOOKALIKE = "Its conditions differ from an earlier run's, yet pick nearly the same people. That can show a value."
 
 
 class _Record(BaseModel):
@@ -20,18 +22,21 @@ class _Record(BaseModel):
     salt: str = Field(default_factory=lambda: secrets.token_hex(16))
     people: list[str] = []  # salted digests, so that the ledger names nobody who has withdrawn
     groups: dict[str, set[str]] = {}  # for each column, in hex, with a bit for each of `people`
+    cohorts: dict[str, set[str]] = {}  # likewise, for each plan's conditions
 
 
 def _groups(cohort: Cohort, plan: Plan, min_subjects: int) -> Iterator[tuple[str, set[str]]]:
     """Each column with each group of people that a figure of it covers: a part, or all the parts that are released."""
     rows = [(example.part, example.person, example.labels + example.demographics) for example in cohort.examples]
+    by_part = plan.labels + plan.covariates + (plan.age_and_sex if "demographics" in plan.compare else [])
     for index, column in enumerate(plan.labels + plan.demographics):
         parts = [
             {person for part, person, values in rows if part == wanted and values[index] is not None}
             for wanted in ("train", "validation", "test")
         ]
         if released := [people for people in parts if len(people) >= min_subjects]:
-            yield from ((column.name.casefold(), people) for people in (*released, set().union(*released)))
+            groups = [*(released if column in by_part else ()), set[str]().union(*released)]
+            yield from ((column.name.casefold(), people) for people in groups)
 
 
 class Ledger:
@@ -50,10 +55,20 @@ class Ledger:
             (column, sum(map(bits.__getitem__, people))) for column, people in _groups(cohort, plan, min_subjects)
         )
         self._new = {(column, group) for column, group in groups if f"{group:x}" not in record.groups.get(column, ())}
+        self._cohort = sum(bits.values())
+        self._conditions = json.dumps(plan.model_dump(mode="json", include={"where"})["where"], sort_keys=True)
+        self._is_new = f"{self._cohort:x}" not in record.cohorts.get(self._conditions, ())
+        self.has_new_conditions = bool(plan.where) and self._is_new
 
     @property
     def digest(self) -> str:
         return blake3(" ".join(self._people).encode()).hexdigest(16)
+
+    def _has_lookalike(self) -> bool:
+        """That two ranges of age pick the very same people says that nobody lies between them."""
+        others = (cohorts for conditions, cohorts in self._record.cohorts.items() if conditions != self._conditions)
+        gaps = ((self._cohort ^ int(earlier, 16)).bit_count() for cohorts in others for earlier in cohorts)
+        return self._is_new and any(gap < self._min_subjects for gap in gaps)
 
     def exposure(self) -> str | None:
         """Why this cohort needs the steward's approval, if it does."""
@@ -64,7 +79,7 @@ class Ledger:
         )
         people, column = min(gaps, default=(self._min_subjects, ""))
         if people >= self._min_subjects:
-            return None
+            return _LOOKALIKE if self._has_lookalike() else None
         return (
             f'Its figures for "{column}" would cover a group that differs from an earlier run\'s by {people} '
             f"{'person' if people == 1 else 'people'}. Subtracting the two could show their values."
@@ -73,5 +88,6 @@ class Ledger:
     def enter(self) -> None:
         for column, group in self._new:
             self._record.groups.setdefault(column, set()).add(f"{group:x}")
-        if self._new:
+        self._record.cohorts.setdefault(self._conditions, set()).add(f"{self._cohort:x}")
+        if self._new or self._is_new:
             write_private(self._path, self._record.model_dump_json().encode())

@@ -27,6 +27,7 @@ class Steward:
         self.approvals = Approvals(site.state)
         self._site, self._name = site, name
         self._logged = b"", ""
+        self._logged_policy = None if site.policy else Policy()
         self._none_withdrawn: object = None
 
     @property
@@ -38,6 +39,9 @@ class Steward:
         if self.paused:
             raise SiteError(FAILURE_PAUSED, "The node is paused. `neurofed resume` lets it go on.")
         assignment, policy = order.assignment, Policy.load(self._site.policy)
+        if policy != self._logged_policy:
+            self.audit.add("policy", terms=policy.model_dump_json(exclude_defaults=True))
+            self._logged_policy = policy
         plan, task, digest = plan_of(assignment), assignment.task, assignment.model.digest
         if assignment.step_id != step_id(order.run_id, task, digest):
             raise refusal("its id is not the digest of what it asks")

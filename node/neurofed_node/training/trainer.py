@@ -54,6 +54,7 @@ class Trainer(Predictor):
         self._spans = list(spans(plan.labels))
         self._frozen = False
         self.correct: Callable[[], None] | None = None  # changes the gradients before each step
+        self.admit: Callable[[set[Path]], None] = lambda _: None  # may refuse the scans that `steps` reaches
         self._optimiser.register_step_pre_hook(lambda *_: self.correct() if self.correct else None)
 
     def batch_norm_names(self) -> list[str]:
@@ -127,6 +128,8 @@ class Trainer(Predictor):
         epochs = [batches.epoch(len(inputs), recipe.batch_size, shuffling) for _ in range(math.ceil(steps / an_epoch))]
         order = np.concatenate(epochs)[:steps]
         groups = [[inputs[index] for index in row] for row in order]
+        if recipe.steps:
+            self.admit({path for group in groups for path in group})
         wanted = torch.tensor(np.stack(targets, -1)[order], dtype=torch.float32, device=device)
         reach = 0  # in voxels; none means no augmentation
         if recipe.augment and not self.encode and isinstance(self.plan.input, Input):

@@ -14,10 +14,10 @@ from neurofed_common.errors import SiteError
 from neurofed_common.files import replacing
 from neurofed_common.model_card import MODEL_FILE, ModelCard
 from neurofed_common.tensors import TensorError, Tensors
-from neurofed_common.v1.task_pb2 import FAILURE_MODEL_MISMATCH, LabelScale, Result
+from neurofed_common.v1.task_pb2 import FAILURE_MODEL_MISMATCH, FAILURE_ROUND_TOO_SMALL, LabelScale, Result
 from neurofed_common.weights import load_weights, save_weights
 from neurofed_node import outputs, release
-from neurofed_node.datasets.cohort import Cohort, Example
+from neurofed_node.datasets.cohort import Cohort, Example, people_in
 from neurofed_node.outputs import Floats
 from neurofed_node.settings import SiteSettings
 from neurofed_node.stewardship.budget import Budget
@@ -70,13 +70,17 @@ class ArmAtSite:
         else:
             self._learner = build_learner(self._plan, cohort.prepared)
         if self._trainer:
-            self._trainer.halvings = job.halvings
+            self._trainer.halvings, self._trainer.admit = job.halvings, self._require_enough_people
         if self._plan.harmonise and self._arm.kind != "demographics":
             self._learner.substitute(harmoniser.harmonised(job, cohort, site))
         self._strategy = SiteStrategy(self._plan, self._trainer, job.folder, self.index) if self._trainer else None
         self._moments_round: int | None = 0  # None while they belong to no finished round
         if self._plan.transfer == "shallow" and not job.task.HasField("initialise"):
             self._learner.start_from(load_weights(self._frozen).tensors, keep_head=False)
+
+    def _require_enough_people(self, scans: set[Path]) -> None:
+        if (people := people_in(e for e in self._cohort.examples if e.tensor in scans)) < self._site.min_subjects:
+            raise SiteError(FAILURE_ROUND_TOO_SMALL, f"Refused a round whose steps would reach only {people} people.")
 
     def initialise(self, job: Job) -> tuple[Result, Tensors]:
         if job.model:

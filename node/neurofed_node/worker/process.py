@@ -12,12 +12,14 @@ from contextlib import suppress
 from google.protobuf.message import Message
 
 from neurofed_common.logs import configure_logs
-from neurofed_common.steps import plan_of
-from neurofed_common.v1.node_pb2 import AttendResponse, DeliverRequest, Heartbeat
+from neurofed_common.steps import codec_for, plan_of
+from neurofed_common.tensors import Tensors
+from neurofed_common.v1.node_pb2 import Assignment, AttendResponse, DeliverRequest, Heartbeat
 from neurofed_node.settings import SiteSettings
 from neurofed_node.stewardship.approvals import Request
 from neurofed_node.worker.frames import HEADER, frame
 from neurofed_node.worker.job import Job, Performer, SupersededError, failed
+from neurofed_node.worker.own_state import OwnState
 from neurofed_node.workspace import Workspace
 
 
@@ -34,6 +36,16 @@ def _report(performer: Performer, send: Callable[[Message], None]) -> None:
             time.sleep(1)
 
 
+def _as_sent(update: Tensors, assignment: Assignment, workspace: Workspace) -> Tensors:
+    if not assignment.task.HasField("train") or not (codec := codec_for(plan_of(assignment), update.layout)):
+        return update
+    number, residuals = assignment.task.train.round, OwnState(workspace.folder, "residual", assignment.task.arm)
+    owed = residuals.after(number - 1)
+    changes, residual = codec.encode(workspace.model(assignment), update, owed.arrays()["residual"] if owed else None)
+    residuals.save(number, Tensors.of("residual", residual))
+    return changes
+
+
 def _perform(
     performer: Performer, site: SiteSettings, order: AttendResponse, progress: Callable[[float], None]
 ) -> DeliverRequest:
@@ -43,6 +55,7 @@ def _perform(
     result, update = performer.perform(
         Job(plan, assignment.task, model, workspace.folder, progress, order.run_id, workspace.halvings, request)
     )
+    update = _as_sent(update, assignment, workspace) if update else None
     result.seconds = round(time.monotonic() - started, 3)
     answer = DeliverRequest(step_id=assignment.step_id, result=result, tensors=update.manifest if update else None)
     workspace.remember(answer, update)

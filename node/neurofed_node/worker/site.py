@@ -9,10 +9,11 @@ from neurofed_common.tensors import Tensors
 from neurofed_common.v1 import node_pb2, task_pb2
 from neurofed_common.v1.task_pb2 import Result
 from neurofed_node import machine, release
-from neurofed_node.datasets.cohort import Cohort
+from neurofed_node.datasets.cohort import Cohort, people_in
 from neurofed_node.inputs.connectomes import atlases_in
 from neurofed_node.recruitment import frozen_cohort, usable_dataset
 from neurofed_node.settings import SiteSettings
+from neurofed_node.stewardship.policy import Policy
 from neurofed_node.worker.arm import ArmAtSite
 from neurofed_node.worker.harmoniser import Harmoniser
 from neurofed_node.worker.job import Job
@@ -69,6 +70,8 @@ class Site:
         if not self._cohort or job.run_id != self._run_id:
             self._cohort, self._arm, self._run_id = frozen_cohort(site, job, self._threads), None, job.run_id
             self._harmoniser = None
+        if site.policy:
+            Policy.load(site.policy).require_enough(people_in(self._cohort.examples))
         if task.HasField("prepare"):
             return Result(cohort=release.describe(self._cohort, job.plan, site.min_subjects)), None
         if task.HasField("harmonise") and job.plan.harmonise:
