@@ -5,7 +5,8 @@ BUILD_OPTIONS ?=
 BIN := .venv/bin
 export NEUROFED_VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' pyproject.toml)
 
-.PHONY: install demo test chaos test-deploy lint format generate images up down manifests bench-round bench-train bench-preprocess
+.PHONY: install demo test chaos test-deploy lint format generate images up down manifests
+.PHONY: bench bench-round bench-link bench-train bench-preprocess bench-race bench-breadth
 
 install: .venv/.installed
 
@@ -66,9 +67,15 @@ manifests:
 	.venv-flower/bin/pip install --quiet flwr==1.42.0
 	touch $@
 
+.venv-flare/.installed:
+	$(PYTHON) -m venv .venv-flare
+	.venv-flare/bin/pip install --quiet nvflare==2.9.0
+	touch $@
+
 # Without its pinned torch, so that both loops run on the same one.
 .venv-flightcase/.installed: | install
 	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv-flightcase flightcase==0.1.20 tqdm
+	$(BIN)/pip install --quiet --upgrade --target .venv-flightcase paramiko requests
 	touch $@
 
 .venv-ants/.installed:
@@ -76,11 +83,24 @@ manifests:
 	.venv-ants/bin/pip install --quiet antspyx==0.6.3
 	touch $@
 
-bench-preprocess: install .venv-ants/.installed
-	$(BIN)/python benchmarks/preprocessing.py "$(or $(BIDS),$(error Give a folder of raw scans, as in BIDS=/data/ixi))" --ants-python .venv-ants/bin/python
+# One at a time, even with -j. The last two need real scans.
+bench:
+	for name in round link train breadth $(if $(BIDS),preprocess) $(if $(SITES),race); do $(MAKE) bench-$$name || exit; done
 
-bench-round: install .venv-flower/.installed
-	$(BIN)/python benchmarks/round.py --flower-python .venv-flower/bin/python
+bench-round: install .venv-flower/.installed .venv-flare/.installed
+	$(BIN)/python benchmarks/round.py neurofed masked flower flare bare
+
+bench-link: install .venv-flower/.installed
+	$(BIN)/python benchmarks/round.py 8bit 16bit neurofed flower --megabits 100 --sites 1 --rounds 4 --turns 1
 
 bench-train: install .venv-flightcase/.installed
 	PYTHONPATH=.venv-flightcase $(BIN)/python benchmarks/training.py
+
+bench-breadth: install
+	$(BIN)/python benchmarks/breadth.py
+
+bench-preprocess: install .venv-ants/.installed
+	$(BIN)/python benchmarks/preprocessing.py "$(or $(BIDS),$(error Give a folder of raw scans, as in BIDS=/data/ixi))" --ants-python .venv-ants/bin/python
+
+bench-race: install .venv-flightcase/.installed
+	$(BIN)/python benchmarks/race.py $(or $(SITES),$(error Give three preprocessed sites with ages, as in SITES="a b c"))

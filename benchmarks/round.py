@@ -1,141 +1,103 @@
-"""Seconds a round, and the coordinator's peak memory, with DenseNet121's 45 MB state and a trainer that does nothing.
+"""Seconds a round, and the server's peak memory, with DenseNet121's 45 MB state and a trainer that does nothing.
 
-NeuroFed runs as it always does: mutual TLS, checked updates, a validation step and a durable checkpoint.
-Flower runs `start_server`, its fastest mode, with server-side TLS, and neither evaluation nor checkpoints.
-On both sides a site changes one number, so that no transfer can be skipped. The sides take turns.
+neurofed     as it always runs: mutual TLS, checked updates, a validation step and a durable checkpoint
+masked       the same with secure aggregation
+16bit, 8bit  the same with compression
+flower       `start_server`, its fastest mode, with server-side TLS, and neither evaluation nor checkpoints
+flare        NVIDIA FLARE, tuned, with TLS, and neither evaluation nor checkpoints
+bare         gRPC alone: the bytes go down and up under mutual TLS, and nobody looks at them
+
+A site changes one number, so that no transfer can be skipped. The sides take turns. The ratio is the fastest
+peer's time over the first side's.
 """
 
 import argparse
-import csv
 import json
-import os
-import socket
 import statistics
 import subprocess
 import sys
 import tempfile
-import time
-from contextlib import ExitStack
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
-import numpy as np
+from rig import PARTIES, peak_mb, rigged, write_weights
 
-import neurofed
-from neurofed_common.identity import OWNER_FILE
-from neurofed_common.plan import parse_plan
-
-PARTIES = Path(__file__).parent / "parties"
 WARMUP_ROUNDS = 2
-PLAN = {"name": "speed", "input": {"modality": "T1w"}, "label": "age", "model": "densenet121"}
-ENVIRONMENT = os.environ | {
-    "PYTHONPATH": str(PARTIES),
-    "FLWR_TELEMETRY_ENABLED": "0",
-    "FLWR_DISABLE_UPDATE_CHECK": "1",
-    "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
-    "no_proxy": "localhost,127.0.0.1",
-}
+PEERS = ("flower", "flare")
 
 
-def write_weights(path):
-    """Every tensor differs from every other, since Flower sends equal ones once."""
-    from neurofed_node.models import build_network
-
-    rng, state = np.random.default_rng(0), build_network(parse_plan(PLAN)).state_dict()
-    arrays = {
-        name: rng.random(tensor.shape, np.float32) if tensor.is_floating_point() else np.array(index)
-        for index, (name, tensor) in enumerate(state.items())
-    }
-    np.savez(path, **arrays)
+def neurofed_side(rig, weights, sites, rounds, **keys):
+    rig.start_coordinator()
+    rig.start_sites(sites, weights, to_a_process=1 if sites <= 10 else 10)
+    return rig.train(rounds, **keys), peak_mb(rig.coordinator)
 
 
-def start(stack, *command, **options):
-    process = stack.enter_context(subprocess.Popen(command, env=ENVIRONMENT, stderr=subprocess.DEVNULL, **options))
-    stack.callback(process.terminate)
-    return process
+def between(stamps):
+    return [later - earlier for earlier, later in pairwise(stamps)]
 
 
-def peak_mb(process):
-    status = dict(line.split(":", 1) for line in Path(f"/proc/{process.pid}/status").read_text().splitlines())
-    return int(status["VmHWM"].split()[0]) * 1024 / 1e6
-
-
-def neurofed_side(folder, weights, sites, rounds, masked=False):
-    state, names = folder / "coordinator", [f"site-{index}" for index in range(sites)]
-    with ExitStack() as stack:
-        options = f"--state={state}", "--listen=127.0.0.1:0", "--metrics=off"
-        coordinator = start(stack, sys.executable, "-m", "neurofed", "coordinator", *options)
-        while not (state / OWNER_FILE).exists():
-            time.sleep(0.05)
-        for name in names:
-            start(
-                stack,
-                sys.executable,
-                PARTIES / "idle_node.py",
-                weights,
-                folder / name,
-                neurofed.invite(name, state=state),
-            )
-        plan = PLAN | {"rounds": rounds, "sites": names, "training": {"patience": rounds}}
-        plan["privacy"] = {"secure_aggregation": masked}
-        result = neurofed.run(plan, out=folder / "run", state=state, progress=False)
-        assert result.traffic.bytes_down > 45e6 * sites * rounds
-        with (folder / "run" / "history.csv").open() as file:
-            seconds = [float(row["seconds"]) for row in csv.DictReader(file)]
-        return seconds, peak_mb(coordinator)
-
-
-def flower_side(folder, weights, sites, rounds, python):
+def server_and_clients(rig, weights, sites, rounds, python, script):
     request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=localhost -days 1"
-    files = "-keyout", folder / "key.pem", "-out", folder / "certificate.pem"
+    files = "-keyout", rig.folder / "key.pem", "-out", rig.folder / "certificate.pem"
     subprocess.run(
         [*request.split(), "-addext", "subjectAltName=IP:127.0.0.1", *files], check=True, capture_output=True
     )
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-    with ExitStack() as stack:
-        party = python, PARTIES / "flower.py", address, folder
-        server = start(stack, *party, weights, str(sites), str(rounds), stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-        server.stdout.readline()  # it is listening
-        for _ in range(sites):
-            start(stack, *party)
-        stamps = json.loads(server.stdout.readline())
-        return [later - earlier for earlier, later in pairwise(stamps)], peak_mb(server)
+    party, pipes = (python, "-P", PARTIES / script), {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    server = rig.start("server", *party, rig.address, rig.folder, weights, str(sites), str(rounds), **pipes)
+    server.stdout.readline()  # it is listening
+    for _ in range(sites):
+        rig.start("clients", *party, rig.public_address, rig.folder)
+    return between(json.loads(server.stdout.readline())), peak_mb(server)
+
+
+def flare_side(rig, weights, sites, rounds):
+    (folder := rig.folder / "flare").mkdir()
+    command = ".venv-flare/bin/python", "-P", PARTIES / "flare.py", folder, weights, str(sites), str(rounds)
+    found = json.loads(rig.start("flare", *command, stdout=subprocess.PIPE).stdout.readlines()[-1])
+    return between(found["stamps"]), round(found["peak_mb"])
+
+
+SIDES = {
+    "neurofed": neurofed_side,
+    "masked": partial(neurofed_side, privacy={"secure_aggregation": True}),
+    "16bit": partial(neurofed_side, compression="16bit"),
+    "8bit": partial(neurofed_side, compression="8bit"),
+    "flower": partial(server_and_clients, python=".venv-flower/bin/python", script="flower.py"),
+    "flare": flare_side,
+    "bare": partial(server_and_clients, python=sys.executable, script="bare.py"),
+}
+
+
+def compare(options, weights, sites):
+    seconds, peaks = {side: [] for side in options.sides}, dict.fromkeys(options.sides, 0)
+    for side in options.sides * options.turns:
+        with rigged(options.megabits) as rig:
+            times, peak = SIDES[side](rig, weights, sites, options.rounds + WARMUP_ROUNDS)
+        seconds[side], peaks[side] = seconds[side] + times[WARMUP_ROUNDS:], max(peaks[side], peak)
+    medians = {side: statistics.median(times) for side, times in seconds.items()}
+    found = {side: {"s_per_round": round(medians[side], 3), "peak_mb": peaks[side]} for side in medians}
+    ratios = {peer: round(medians[peer] / medians[options.sides[0]], 2) for peer in PEERS if peer in medians}
+    return found | {"ratios": ratios}
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--flower-python", type=Path, help="an interpreter that has flwr")
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("sides", nargs="+", choices=SIDES)
     parser.add_argument("--sites", type=int, nargs="+", default=[3, 10])
-    parser.add_argument("--rounds", type=int, default=10)
-    parser.add_argument("--repeats", type=int, default=2)
-    parser.add_argument("--masked", action="store_true", help="also with secure aggregation")
-    options = parser.parse_args()
-    sides = {"neurofed": neurofed_side}
-    if options.masked:
-        sides["masked"] = lambda *arguments: neurofed_side(*arguments, masked=True)
-    if options.flower_python:
-        sides["flower"] = lambda *arguments: flower_side(*arguments, options.flower_python)
-
-    results = {}
-    with tempfile.TemporaryDirectory() as top:
-        write_weights(weights := Path(top, "weights.npz"))
+    parser.add_argument("--rounds", type=int, default=10, help="in each turn")
+    parser.add_argument("--turns", type=int, default=2)
+    parser.add_argument("--model-mb", type=float, help="ten tensors of this size in all, in place of DenseNet121")
+    parser.add_argument("--megabits", type=float, help="the speed of the server's link, in each direction")
+    options, results = parser.parse_args(), {}
+    if options.megabits and "flare" in options.sides:
+        parser.error("FLARE's link cannot be shaped")
+    with tempfile.TemporaryDirectory() as folder:
+        weights = write_weights(Path(folder, "weights.npz"), options.model_mb)
         for sites in options.sites:
-            seconds, peaks = {side: [] for side in sides}, {side: [] for side in sides}
-            for _ in range(options.repeats):
-                for side, measure in sides.items():
-                    with tempfile.TemporaryDirectory(dir=top) as folder:
-                        times, peak = measure(Path(folder), weights, sites, options.rounds + WARMUP_ROUNDS)
-                    seconds[side] += times[WARMUP_ROUNDS:]
-                    peaks[side].append(peak)
-            found = results[sites] = {
-                side: {"s_per_round": round(statistics.median(seconds[side]), 3), "peak_mb": round(max(peaks[side]))}
-                for side in sides
-            }
-            if "flower" in found:
-                found["ratio"] = round(found["flower"]["s_per_round"] / found["neurofed"]["s_per_round"], 2)
-            print(f"{sites} sites: {found}", flush=True)
-    ratios = [found["ratio"] for found in results.values() if "ratio" in found]
+            results[sites] = compare(options, weights, sites)
+            print(f"{sites} sites: {results[sites]}", flush=True)
+    ratios = [ratio for found in results.values() for ratio in found["ratios"].values()]
     print(json.dumps({"ratio": min(ratios, default=None), "sites": results}))
 
 

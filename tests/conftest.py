@@ -1,4 +1,5 @@
 import os
+import signal
 import tempfile
 
 import pytest
@@ -12,6 +13,9 @@ settings.load_profile("seeded")
 # `local` keeps scans and reports in the user's cache, and tests must not.
 _CACHE = tempfile.TemporaryDirectory(prefix="neurofed-tests-")
 os.environ["XDG_CACHE_HOME"] = ENVIRONMENT["XDG_CACHE_HOME"] = _CACHE.name
+
+# A shell's background jobs ignore Ctrl-C, and so would the commands that tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
-"""A real agent and worker, with a trainer that changes one number."""
+"""Real agents and workers, with a trainer that changes one number. Arguments: WEIGHTS [STATE INVITATION]..."""
 
+import asyncio
 import sys
 from pathlib import Path
 
@@ -32,11 +33,17 @@ class IdleSite:
         return Result(scores={"labels": [{"count": COUNT, "error": 1}]}), None
 
 
-if __name__ == "__main__":
-    from neurofed.servers import until_stopped
+async def serve_all(weights, *pairs):
     from neurofed_node.server import serve
     from neurofed_node.settings import SiteSettings
 
-    weights, state, invitation = sys.argv[1:]
-    settings = SiteSettings(data=Path(weights), state=Path(state), labels=(), min_subjects=5)
-    until_stopped(serve(settings, invitation, performer="idle_node:IdleSite"))
+    async with asyncio.TaskGroup() as agents:
+        for state, invitation in zip(pairs[::2], pairs[1::2], strict=True):
+            site = SiteSettings(data=Path(weights), state=Path(state), labels=(), min_subjects=5)
+            agents.create_task(serve(site, invitation, performer="idle_node:IdleSite"))
+
+
+if __name__ == "__main__":
+    from neurofed.servers import until_stopped
+
+    until_stopped(serve_all(*sys.argv[1:]))
