@@ -14,8 +14,9 @@ settings.load_profile("seeded")
 _CACHE = tempfile.TemporaryDirectory(prefix="neurofed-tests-")
 os.environ["XDG_CACHE_HOME"] = ENVIRONMENT["XDG_CACHE_HOME"] = _CACHE.name
 
-# A shell's background jobs ignore Ctrl-C, and so would the commands that tests interrupt.
+# Background jobs and `nohup` ignore these, and so would the commands that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 
 @pytest.fixture

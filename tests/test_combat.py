@@ -111,7 +111,7 @@ def study(tmp_path_factory):
         for path in root.rglob("*timeseries.tsv"):
             np.savetxt(path, np.loadtxt(path) @ mixing, "%.3f", "\t")
         people = pd.read_csv(root / "participants.tsv", sep="\t")[["participant_id", "age"]]
-        people["sex"] = ["F"] + ["M"] * 69 if name == "b" else ["F", "M"] * 35
+        people["sex"] = ["M", "F"] + ["M"] * 68 if name == "b" else ["F", "M"] * 35
         people["group"] = ["patient", "patient", "control", "control"] * 17 + ["control"] * 2
         people.to_csv(root / "participants.tsv", sep="\t", index=False)
     plan = {"name": "combat", "input": {"modality": "connectome", "atlas": "x"}, "label": "age", "model": "ridge"}

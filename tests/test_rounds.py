@@ -148,7 +148,7 @@ def test_each_site_alone_is_trained_there_and_tested_everywhere_and_a_test_site_
         "b alone": pytest.approx(100 / 7, abs=1e-3),
     }
     assert (result.test.mae, result.comparisons["a alone"].test.n) == (pytest.approx(100 / 6, abs=1e-3), 100)
-    assert scripted.tasks_done("c", "alone") == ["prepare 0", "test 0", "test 0", "test 0"]
+    assert scripted.tasks_done("c", "alone") == ["prepare 0", "test 2", "test 2", "test 2"]
     with pytest.raises(neurofed.NeuroFedError, match="only for `neurofed local`"):
         neurofed.submit(plan(compare="pooled"), state=scripted.state)
 

@@ -159,7 +159,7 @@ def test_local_compares_on_identical_splits_and_writes_the_tables(data, tmp_path
     assert all(float(row["mae"]) < float(row["baseline_mae"]) / 4 for row in rows)
     assert float(rows[1]["mae"]) < 0.1, "the score is 100 less the age"
     figures = {path.stem for path in tmp_path.glob("run/figures/*.svg")}
-    assert figures == {"participant-flow", "learning-curves", "test-results", "bias", "comparisons"}
+    assert figures == {"participant-flow", "learning-curves", "test-results", "bias", "comparisons", "site-differences"}
     assert read_table(tmp_path / "run/tables/participant-flow.csv", ",")[-1]["no_label"] == "36"
 
 
