@@ -5,17 +5,27 @@ import itertools
 import json
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import numpy as np
+from threadpoolctl import threadpool_limits
 
 import neurofed
+from neurofed_node import machine
 from neurofed_node.connectomes import fitting
 from neurofed_node.connectomes.atlas_map import AtlasMap
 from neurofed_node.connectomes.connectome import from_series
 from neurofed_node.connectomes.files import ConnectomeFiles
 from neurofed_node.connectomes.tables import Table
 from neurofed_node.datasets.dataset import Dataset
+
+
+def seconds_for_10000(way, connectomes):
+    """Side by side, as a node maps them."""
+    with ThreadPoolExecutor(machine.cores()) as pool, threadpool_limits(1):
+        started = time.perf_counter()
+        list(pool.map(way, connectomes))
+        return round((time.perf_counter() - started) / len(connectomes) * 10_000, 1)
 
 
 def main():
@@ -34,11 +44,8 @@ def main():
                 found = fitting.quality(made := AtlasMap.load(path), pairs)
                 row[method] = found.edge_r, found.individual_r
             connectomes = [from_series(Table(series, None)) for series, _ in pairs]
-            started = time.perf_counter()
-            for connectome in connectomes:
-                made.apply(connectome)
-            seconds = np.round((time.perf_counter() - started) / len(pairs) * 10_000, 1)
-            print(f"{source} → {target}, {len(pairs)} people: {row}; {seconds} s for 10,000 at that pace", flush=True)
+            seconds = {way.__name__: seconds_for_10000(way, connectomes) for way in (made.apply, made.log_edges)}
+            print(f"{source} → {target}, {len(pairs)} people: {row}; for 10,000 at that pace: {seconds}", flush=True)
     print(json.dumps({"slowest_fit_s": slowest}))
 
 

@@ -59,6 +59,7 @@ def neurofed_rounds(root, scans, precision):
     def one_round(number):
         nonlocal model
         if model is None:
+            site.perform(Job(plan, Task(prepare={}), None, state, lambda _: None))
             _, model = site.perform(Job(plan, Task(initialise={}), None, state, lambda _: None))
         task = Task(
             train=Task.Train(round=number, learning_rate=1e-3),

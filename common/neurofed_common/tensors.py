@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import accumulate, groupby
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -75,9 +75,13 @@ class Layout:
             yield np.dtype(dtype), self.offsets[first], self.offsets[last]
             first = last
 
+    @cached_property
+    def _preamble(self) -> bytes:
+        return json.dumps(self.specs, separators=(",", ":")).encode()
+
     def hasher(self) -> blake3:
         """A hash that gives the digest once it has been fed the payload."""
-        return blake3(json.dumps(self.specs, separators=(",", ":")).encode())
+        return blake3(self._preamble)
 
     def require_same(self, other: "Layout") -> None:
         """Name the first tensor in which `other` differs from this layout."""
@@ -99,14 +103,22 @@ class Layout:
         return cls(tuple(sorted(specs, key=lambda spec: (-_ITEM_BYTES[spec.dtype], spec.dtype, spec.name))))
 
     @classmethod
-    def from_manifest(cls, manifest: tensors_pb2.Manifest) -> Self:
+    def from_manifest(cls, manifest: tensors_pb2.Manifest) -> "Layout":
         """Check a manifest from the wire, before any of its payload is accepted."""
         if not re.fullmatch("[0-9a-f]{64}", manifest.digest):
             raise TensorError("the digest is malformed")
         if not 0 < len(manifest.tensors) <= MAX_TENSORS:
             raise TensorError(f"there are {len(manifest.tensors):,} tensors, and the limit is 1 to {MAX_TENSORS:,}")
+        listing = tensors_pb2.Manifest()
+        listing.CopyFrom(manifest)
+        listing.ClearField("digest")
+        return cls._listed_in(listing.SerializeToString())
+
+    @staticmethod
+    @lru_cache(maxsize=4)  # every message of a run lists the same tensors
+    def _listed_in(listing: bytes) -> "Layout":
         specs = []
-        for tensor in manifest.tensors:
+        for tensor in tensors_pb2.Manifest.FromString(listing).tensors:
             name, shape = tensor.name, tuple(tensor.shape)
             if not 0 < len(name) <= MAX_NAME_LENGTH or not name.isprintable():
                 raise TensorError(f"a tensor's name is not 1 to {MAX_NAME_LENGTH} printable characters")
@@ -117,17 +129,23 @@ class Layout:
             if len(shape) > MAX_DIMENSIONS or 0 in shape:
                 raise TensorError(f'tensor "{name}" is empty, or has more than {MAX_DIMENSIONS} dimensions')
             specs.append(Spec(name, _FROM_WIRE[tensor.dtype], shape))
-        layout = cls.sorted(specs)
+        layout = Layout.sorted(specs)
         if list(layout.specs) != specs or len({spec.name for spec in specs}) < len(specs):
             raise TensorError("the tensors are out of order, or one is listed twice")
         if layout.nbytes > MAX_PAYLOAD_BYTES:
             raise TensorError(f"the tensors take more than the limit of {MAX_PAYLOAD_BYTES:,} bytes")
         return layout
 
-    def manifest(self, digest: str) -> tensors_pb2.Manifest:
-        manifest = tensors_pb2.Manifest(digest=digest)
+    @cached_property
+    def _listing(self) -> bytes:
+        listing = tensors_pb2.Manifest()
         for name, dtype, shape in self.specs:
-            manifest.tensors.add(name=name, dtype=_TO_WIRE[dtype], shape=shape)
+            listing.tensors.add(name=name, dtype=_TO_WIRE[dtype], shape=shape)
+        return listing.SerializeToString()
+
+    def manifest(self, digest: str) -> tensors_pb2.Manifest:
+        manifest = tensors_pb2.Manifest.FromString(self._listing)
+        manifest.digest = digest
         return manifest
 
 

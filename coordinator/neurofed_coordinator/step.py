@@ -188,12 +188,8 @@ class Step:
             return self._refuse(site, error)
 
     def _spool(self, site: str, manifest: Manifest) -> Spool:
-        expected = self._wanted.layout
-        if self._model and expected is self._model.layout and manifest.tensors == self._model.manifest.tensors:
-            layout = self._model.layout
-        else:
-            layout = Layout.from_manifest(manifest)
-            (expected or layout).require_same(layout)
+        layout = Layout.from_manifest(manifest)
+        (self._wanted.layout or layout).require_same(layout)
         # Named for its content, so that an upload carries on after the coordinator restarts.
         path = self._spools / blake3(f"{self.ids[site]} {site} {manifest.digest}".encode()).hexdigest(16)
         if earlier := self._uploads.get(site):
