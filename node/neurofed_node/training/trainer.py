@@ -96,13 +96,14 @@ class Trainer(Predictor):
         outputs = torch.from_numpy(self.predict(inputs, lambda _: None))
         return float(self._loss(outputs, torch.from_numpy(np.stack(targets, -1)))) / len(inputs)
 
-    def _pieces(self, scans: Tensor, usual: int) -> int:
+    def _pieces(self, scans: Tensor) -> int:
         """BatchNorm needs two scans in each."""
+        usual = 1 if self.compute.on_gpu else math.ceil(scans.numel() / _CPU_VOXELS)
         return min(usual << self.halvings, max(1, len(scans) // 2))
 
     def _backward(self, scans: Tensor, targets: Tensor) -> Tensor:
         self.trained.zero_grad()
-        pieces, losses = self._pieces(scans, 1 if self.compute.on_gpu else math.ceil(scans.numel() / _CPU_VOXELS)), []
+        pieces, losses = self._pieces(scans), []
         for piece, wanted in zip(scans.tensor_split(pieces), targets.tensor_split(pieces), strict=True):
             with self.compute.autocast():
                 loss = self._loss(self.trained(piece).flatten(1), wanted) / len(scans)
@@ -165,8 +166,9 @@ class Trainer(Predictor):
         So they are measured afresh with the weights that are sent, in float32 and without dropout, as predictions are.
         """
         with torch.no_grad():
-            pieces = (piece for batch in self.inputs(groups) for piece in batch.tensor_split(self._pieces(batch, 1)))
-            for done, batch in enumerate(pieces):
+            seen = 0
+            for piece in (piece for batch in self.inputs(groups) for piece in batch.tensor_split(self._pieces(batch))):
+                seen += len(piece)
                 for layer in self._batch_norms:
-                    layer.train().momentum = 1 / (done + 1)
-                self.trained(batch)
+                    layer.train().momentum = len(piece) / seen
+                self.trained(piece)
