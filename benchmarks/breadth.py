@@ -32,7 +32,7 @@ def timed(action):
 
 
 def command(*words):
-    subprocess.run([sys.executable, "-m", "neurofed", *map(str, words)], check=True, capture_output=True)
+    subprocess.run([sys.executable, "-m", "neurofed", *map(str, words)], check=True, stdout=subprocess.DEVNULL)
 
 
 class Stopwatch:
@@ -52,7 +52,8 @@ class Stopwatch:
                 words += [f"--site={site}={data}" for site, data in argument.items()]
             else:
                 words += argument if isinstance(argument, list) else [argument]
-        words += [f"--{key.replace('_', '-')}={value}" for key, value in fresh().items()]
+        for key, value in fresh().items():
+            words.append(value if (name, key) == ("preprocess", "out") else f"--{key}={value}")
         seconds, given = timed(partial(command, *name.split(), *words)), fresh()
         self.note(name + note, seconds, timed(partial(function, *arguments, **given)))
         return given.get(writes[0])
@@ -89,7 +90,7 @@ def connectomes(time_it, folder, scale):
     time_it(neurofed.import_connectomes, files, atlas="fine", writes=("out", ""), note=", 150 files")
     reference = cohort("reference", 100, fine | {"coarse": 40})
     how = {"source": "fine", "target": "coarse", "writes": ("out", ".map")}
-    fitted = time_it(neurofed.atlas.fit, reference, note=", 100 people", **how)
+    fitted = time_it(neurofed.atlas.fit, data=reference, note=", 100 people", **how)
     time_it(neurofed.atlas.apply, fitted, files[0], writes=("out", ".tsv"))
 
 

@@ -16,10 +16,13 @@ import time
 from itertools import accumulate
 from pathlib import Path
 
+import nibabel as nib
 import pandas as pd
 
 import neurofed
+from neurofed_common.grid import Grid
 from neurofed_common.plan import load_plan
+from neurofed_node.anatomy.grid import affine_of, coarsen
 from rig import ENVIRONMENT, PARTIES, free_address, rigged
 
 THEIR_PLAN = {
@@ -41,12 +44,13 @@ THEIR_PLAN = {
 ARCHITECTURE = "from monai.networks.nets import DenseNet121\nnet_architecture = DenseNet121(3, 1, 1)\n"
 
 
-def plain_copy(derivative, folder):
-    """With the file names that FLightcase looks for."""
+def plain_copy(derivative, folder, grid):
+    """On the plan's grid, and with the file names that FLightcase looks for."""
     for scan in derivative.glob("sub-*/anat/*_T1w.nii.gz"):
-        person = scan.parent.parent.name
+        person, image = scan.parent.parent.name, nib.load(scan)
+        coarse = coarsen(image.get_fdata(dtype="f4"), Grid(float(image.header.get_zooms()[0]), image.shape), grid)
         (folder / person / "anat").mkdir(parents=True)
-        (folder / person / "anat" / f"{person}_T1w.nii.gz").symlink_to(scan)
+        nib.save(nib.Nifti1Image(coarse, affine_of(grid)), folder / person / "anat" / f"{person}_T1w.nii.gz")
     pd.read_csv(derivative / "participants.tsv", sep="\t").to_csv(folder / "participants.tsv", sep="\t", index=False)
     return folder
 
@@ -84,7 +88,7 @@ def flightcase(rig, sites, rounds):
 
 def ours(plan, sites, out):
     """The same. Testing and the report are counted as if they came first."""
-    started = time.monotonic()
+    os.environ["XDG_CACHE_HOME"], started = str(out.with_name("cache")), time.monotonic()
     neurofed.local(plan, sites, out=out, progress=False)
     whole = time.monotonic() - started
     with (out / "history.csv").open() as file:
@@ -95,15 +99,13 @@ def ours(plan, sites, out):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("sites", type=Path, nargs="+", help="BIDS folders with ages")
+    parser.add_argument("sites", type=Path, nargs="+", help="preprocessed folders with ages")
     parser.add_argument("--plans", type=Path, nargs="+", default=[Path("examples/brain-age-coarse.yaml")])
     parser.add_argument("--rounds", type=int, default=100, help="the most for FLightcase")
     options, results = parser.parse_args(), {}
-    grid, sites = load_plan(options.plans[0]).input, {site.name: site for site in options.sites}
+    grid, sites = load_plan(options.plans[0]).input.grid, {site.name: site for site in options.sites}
     with rigged() as rig:
-        for name, data in sites.items():
-            neurofed.preprocess(data, rig.folder / name, voxel_mm=grid.voxel_mm, shape=grid.shape, progress=False)
-        plain = {name: plain_copy(rig.folder / name, rig.folder / f"plain-{name}") for name in sites}
+        plain = {name: plain_copy(data, rig.folder / name, grid) for name, data in sites.items()}
         points = list(flightcase(rig, plain, options.rounds))
     target, seconds = min(points)
     results["flightcase"] = {"best": target, "seconds": seconds, "rounds": len(points), "all_seconds": points[-1][1]}
