@@ -102,14 +102,15 @@ def scans(time_it, rig, scale):
     invitation = neurofed.invite("real", state=rig.state)
     options = f"--invite={invitation}", f"--data={data}", f"--state={rig.folder / 'real'}", "--labels=age"
 
-    def first_round():
-        node = rig.start("node", sys.executable, "-m", "neurofed", "node", *options, "--metrics=off")
-        neurofed.run(SCANS | {"sites": ["real"]}, out=out, state=rig.state, overwrite=True, progress=False)
+    for name in ("cold", "warm"):
+        started, log = time.perf_counter(), rig.folder / f"{name}.log"
+        node = rig.start(name, sys.executable, "-m", "neurofed", "node", *options, "--metrics=off")
+        run = neurofed.submit(SCANS | {"sites": ["real"]}, state=rig.state)
+        rig.wait(lambda log=log: " Using " in log.read_text(), 0.05)
+        time_it.note(f"{name} node, until its cohort of 250 scans is ready", round(time.perf_counter() - started, 2))
+        neurofed.watch(run, out=out, state=rig.state, overwrite=True, progress=False)
         node.terminate()
         node.wait()
-
-    time_it.note("node, from its start to a one-round run's report, 250 scans", timed(first_round))
-    time_it.note("the same, warm", timed(first_round))
     time_it(neurofed.predict, out, data, writes=("out", ".tsv"), note=", 250 scans")
 
 

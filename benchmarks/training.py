@@ -8,6 +8,7 @@ import argparse
 import contextlib
 import io
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -121,6 +122,7 @@ def main():
         return
 
     from neurofed_node.training.precision import Compute
+    from neurofed_node.worker.handle import ENVIRONMENT
 
     compute, results = Compute.best(), {}
     print(f"{options.scans} scans a round on {compute}, {torch.get_num_threads()} threads, torch {torch.__version__}")
@@ -128,7 +130,11 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         write_dataset(root := Path(folder, "bids"), options.scans)
         for name, side in sides.items():
-            output = subprocess.check_output([sys.executable, *sys.argv, "--measure", side, root], text=True)
+            command, own = (
+                [sys.executable, *sys.argv, "--measure", side, root],
+                {} if side == "flightcase" else ENVIRONMENT,
+            )
+            output = subprocess.check_output(command, env=own | os.environ, text=True)
             results[name] = json.loads(output.splitlines()[-1])
             print(name, results[name], flush=True)
     ratio = results["neurofed"]["scans_per_s"] / results["flightcase"]["scans_per_s"]

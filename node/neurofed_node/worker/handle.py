@@ -21,7 +21,7 @@ from neurofed_node.workspace import Workspace
 log = logging.getLogger(__name__)
 
 ATTEMPTS = 3
-_ENVIRONMENT = {
+ENVIRONMENT = {
     # Idle OpenMP threads spin for milliseconds by default, which costs two thirds of the speed on shared cores.
     "GOMP_SPINCOUNT": "1000",
     # glibc's caches of small blocks pin the gaps between feature maps, so the heap would grow from step to step.
@@ -56,7 +56,7 @@ class Worker:
             *self._arguments,
             stdin=PIPE,
             stdout=PIPE,
-            env=_ENVIRONMENT | dict(os.environ),
+            env=ENVIRONMENT | dict(os.environ),
             start_new_session=True,
         )
         assert self._process.stdin
