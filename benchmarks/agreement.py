@@ -1,7 +1,6 @@
 """The largest difference from Flower's strategies, and from pooled neuroCombat on ABIDE split by scanner."""
 
 import argparse
-import os
 import subprocess
 import tempfile
 from pathlib import Path
@@ -18,9 +17,8 @@ from neurofed_coordinator.strategies import FoldingStrategy, Update, strategy_fo
 from neurofed_node.connectomes.features import log_edges
 from neurofed_node.connectomes.files import ConnectomeFiles
 from neurofed_node.datasets.dataset import Dataset
+from rig import ENVIRONMENT, PARTIES
 
-PARTIES = Path(__file__).parent / "parties"
-QUIET = {"FLWR_TELEMETRY_ENABLED": "0", "FLWR_DISABLE_UPDATE_CHECK": "1"}
 ADAPTIVE = {"learning_rate": 0.05, "beta1": 0.9, "beta2": 0.99, "tau": 1e-9}
 SETTINGS = {
     "fedavg": {},
@@ -36,7 +34,7 @@ SETTINGS = {
 def from_peer(python, script, given, out):
     np.savez(out.with_name("given.npz"), **given)
     command = [python, "-P", PARTIES / script, out.with_name("given.npz"), out]
-    subprocess.run(command, check=True, env=os.environ | QUIET, stdout=subprocess.DEVNULL)
+    subprocess.run(command, check=True, env=ENVIRONMENT, stdout=subprocess.DEVNULL)
     return np.load(out)
 
 

@@ -22,6 +22,7 @@ import pandas as pd
 import neurofed
 from neurofed_common.grid import Grid
 from neurofed_common.plan import load_plan
+from neurofed_node import machine
 from neurofed_node.anatomy.grid import affine_of, coarsen
 from rig import ENVIRONMENT, PARTIES, free_address, rigged
 
@@ -60,7 +61,7 @@ def flightcase(rig, sites, rounds):
     (server := rig.folder / "server").mkdir()
     (server / "FL_plan.json").write_text(json.dumps(THEIR_PLAN | {"n_rounds": rounds}))
     (server / "architecture.py").write_text(ARCHITECTURE)
-    url, threads = f"http://{free_address()}", max(1, (os.cpu_count() or 1) // len(sites))
+    url, threads = f"http://{free_address()}", max(1, machine.cores() // len(sites))
     common = {"moderator_url_dl": url, "moderator_url_ul": url, "username_dl_ul": "", "password_dl_ul": ""}
     environment = ENVIRONMENT | {"PYTHONPATH": ".venv-flightcase", "OMP_NUM_THREADS": str(threads)}
 

@@ -130,10 +130,8 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         write_dataset(root := Path(folder, "bids"), options.scans)
         for name, side in sides.items():
-            command, own = (
-                [sys.executable, *sys.argv, "--measure", side, root],
-                {} if side == "flightcase" else ENVIRONMENT,
-            )
+            command = [sys.executable, *sys.argv, "--measure", side, root]
+            own = {} if side == "flightcase" else ENVIRONMENT
             output = subprocess.check_output(command, env=own | os.environ, text=True)
             results[name] = json.loads(output.splitlines()[-1])
             print(name, results[name], flush=True)
