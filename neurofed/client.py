@@ -49,6 +49,11 @@ def connect(state: StrPath | None, login: StrPath | None) -> Iterator[ControlSer
             yield ControlServiceStub(channel)
         except grpc.RpcError as error:
             raise link.translate(error, credential.address) from None
+        except RuntimeError as error:
+            # Ctrl-C can land while gRPC has let go of a lock, which it then fails to release.
+            if isinstance(error.__context__, KeyboardInterrupt):
+                raise error.__context__ from None
+            raise
 
 
 def follow(
